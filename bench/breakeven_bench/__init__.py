@@ -1,0 +1,1 @@
+"""Load generation, benchmarks and offline analysis."""

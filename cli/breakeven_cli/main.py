@@ -1,0 +1,45 @@
+"""The entry point. Only the command that is asked for is imported, so `--help` is quick."""
+
+import importlib
+import logging
+import os
+import sys
+
+import typer
+
+from breakeven_core.errors import BreakevenError
+
+COMMANDS = {
+    "up": "Serve a file's ServedModels on this machine.",
+    "status": "Show each model's hit rate, tax and decision.",
+    "demo": "Watch caching turn itself off and on under real traffic.",
+    "engine": "Run one engine.",
+    "router": "Run one router in front of engines.",
+    "operator": "Run the Kubernetes operator.",
+}
+
+
+def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    for package in ("core", "engine", "router", "operator", "bench", "cli"):
+        logging.getLogger(f"breakeven_{package}").setLevel(logging.INFO)
+
+    app = typer.Typer(
+        help="LLM serving that measures whether prefix caching pays.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,  # its tracebacks print locals, which may be prompts
+    )
+    for name, summary in COMMANDS.items():
+        if sys.argv[1:2] == [name]:
+            command = importlib.import_module(f"breakeven_cli.commands.{name}")
+            app.command(name, help=command.run.__doc__ or summary)(command.run)
+        else:
+            app.command(name, help=summary)(lambda: None)
+    try:
+        app(prog_name="breakeven")
+    except BreakevenError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,120 @@
+"""The `ServedModel` resource. The CRD and `breakeven up` both come from these models."""
+
+import re
+from datetime import datetime
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict, Field, StringConstraints
+
+from breakeven_core.settings import EngineSettings, Schema
+
+GROUP = "breakeven.dev"
+VERSION = "v1alpha1"
+
+Duration = Annotated[str, StringConstraints(pattern=r"^([0-9]{1,6}(ms|s|m|h))+$", max_length=32)]
+_UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+
+
+def duration_seconds(duration: str) -> float:
+    parts = re.findall(r"([0-9]+)(ms|s|m|h)", duration)
+    return sum(int(count) * _UNIT_SECONDS[unit] for count, unit in parts)
+
+
+class CachingSpec(Schema):
+    """When the model's engines cache prefixes."""
+
+    mode: Literal["Auto", "Always", "Never"] = "Auto"
+    """`Auto` follows the measurements. The others are fixed, and report what it would do."""
+    objective: Literal["Throughput", "TTFT"] = "Throughput"
+    """What caching must improve: total work, or time to first token."""
+    window: Duration = "5m"
+    """How much recent traffic a decision looks at."""
+    min_dwell: Duration = "10m"
+    """The least time on before caching may turn off."""
+
+
+class ServedModelSpec(Schema):
+    """What to serve, and how."""
+
+    model: str = Field(min_length=1, max_length=1024)
+    """A Hugging Face Hub id, or the path of a folder with the config and safetensors."""
+    revision: str | None = Field(None, min_length=1, max_length=256)
+    """The Hub branch, tag or commit to load."""
+    served_names: list[str] = Field([], max_length=32)
+    """Other names that clients may put in `model`, beside the resource's own."""
+    replicas: int = Field(1, ge=0, le=1024)
+    """How many engines run."""
+    runtime: Literal["Breakeven"] = "Breakeven"
+    """The engine that runs the model."""
+    caching: CachingSpec = CachingSpec()
+    engine: EngineSettings = EngineSettings()
+
+
+class CachingStatus(Schema):
+    """The caching decision, and the measurements behind it."""
+
+    enabled: bool
+    """Whether the engines cache."""
+    recommended: bool
+    """What `Auto` would do."""
+    reason: str
+    """Why, in one word."""
+    message: str
+    """Why, with the numbers."""
+    hit_rate: float | None = None
+    """The share of the window's prompt tokens that hit, or would hit if caching were on."""
+    tax: float | None = None
+    """The extra time that the same work takes with caching on and no hits."""
+    break_even_hit_rate: float | None = None
+    """The hit rate above which caching pays."""
+    last_transition_time: datetime
+    """When `enabled` last changed."""
+
+
+class Condition(Schema):
+    """One aspect of the resource's state, in Kubernetes' standard form."""
+
+    type: str
+    """The aspect, such as `Ready`."""
+    status: Literal["True", "False", "Unknown"]
+    """Whether it holds."""
+    reason: str
+    """Why, in one word."""
+    message: str
+    """Why, in full."""
+    last_transition_time: datetime
+    """When `status` last changed."""
+
+
+class ServedModelStatus(Schema):
+    """What Breakeven last saw."""
+
+    endpoint: str | None = None
+    """The base URL for OpenAI clients."""
+    ready_replicas: int = 0
+    """How many engines are ready."""
+    caching: CachingStatus | None = None
+    conditions: list[Condition] = []
+    """Standard conditions, `Ready` among them."""
+
+
+class Metadata(Schema):
+    model_config = ConfigDict(extra="ignore")
+
+    name: str
+    namespace: str | None = None
+
+
+class ServedModel(Schema):
+    """A model, served by engines behind a prefix-aware router."""
+
+    api_version: Literal["breakeven.dev/v1alpha1"]
+    kind: Literal["ServedModel"]
+    metadata: Metadata
+    spec: ServedModelSpec
+    status: ServedModelStatus = ServedModelStatus()
+
+    @property
+    def names(self) -> list[str]:
+        """Everything that clients may put in `model`."""
+        return list(dict.fromkeys([self.metadata.name, *self.spec.served_names]))

@@ -1,0 +1,139 @@
+"""The HTTP conventions that routers and engines share: binding, errors, bodies and shutdown."""
+
+import asyncio
+import contextlib
+import errno
+import hmac
+import ipaddress
+import logging
+import signal
+import socket
+from collections.abc import AsyncIterator, Iterable
+from typing import Any
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+
+from breakeven_core.errors import ConfigError, RequestError
+
+log = logging.getLogger(__name__)
+
+MAX_BODY_BYTES = 32 << 20
+OPEN_PATHS = frozenset({"/healthz", "/readyz", "/metrics"})
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Binds at once, so that a taken port is reported before any slow start-up."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server(
+            (host, port), family=family, backlog=4096, dualstack_ipv6=host == "::"
+        )
+    except (OSError, OverflowError) as error:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            raise ConfigError(
+                f"port {port} is already in use: choose another with --port"
+            ) from None
+        raise ConfigError(f"cannot listen on {host} port {port}: {error}") from None
+
+
+def require_secret_beyond_loopback(host: str, has_secret: bool, variable: str) -> None:
+    try:
+        local = ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        local = host == "localhost"
+    if not local and not has_secret:
+        raise ConfigError(f"--host {host} is open to other machines: set {variable} first")
+
+
+def bears(request: web.Request, secret: str) -> bool:
+    """Whether the request's bearer token is `secret`, in constant time."""
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    offered = token.strip().encode(errors="surrogateescape")
+    return scheme.lower() == "bearer" and hmac.compare_digest(offered, secret.encode())
+
+
+def parse_body(data: bytes | memoryview) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(data, type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        cause = error.reason if isinstance(error, UnicodeDecodeError) else error
+        raise RequestError(f"the body must be a JSON object in UTF-8: {cause}") from None
+
+
+def json_response(value: object, status: int = 200) -> web.Response:
+    body = msgspec.json.encode(value)
+    return web.Response(body=body, status=status, content_type="application/json")
+
+
+def metrics_response(registry: CollectorRegistry) -> web.Response:
+    headers = {"Content-Type": CONTENT_TYPE_LATEST}
+    return web.Response(body=generate_latest(registry), headers=headers)
+
+
+def models_response(names: Iterable[str], created: int) -> web.Response:
+    listed = [
+        {"id": name, "object": "model", "created": created, "owned_by": "breakeven"}
+        for name in names
+    ]
+    return json_response({"object": "list", "data": listed})
+
+
+def unknown_model(asked: object, names: Iterable[str]) -> RequestError:
+    return RequestError(
+        f"model {str(asked)[:200]!r} is not served here; choose from: {', '.join(names)}",
+        status=404,
+        param="model",
+        code="model_not_found",
+    )
+
+
+def server_sent_event(value: object) -> bytes:
+    return b"data: " + msgspec.json.encode(value) + b"\n\n"
+
+
+@web.middleware
+async def openai_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except RequestError as error:
+        refusal = error
+    except web.HTTPRequestEntityTooLarge:
+        refusal = RequestError(
+            f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB", status=413
+        )
+    except web.HTTPError as error:
+        refusal = RequestError(
+            f"{request.method} {request.path}: {error.reason}", status=error.status
+        )
+    except ConnectionError:
+        refusal = RequestError("the client closed the connection", status=499)
+    except Exception:
+        log.exception("%s %s failed", request.method, request.path)
+        refusal = RequestError("internal error; the server's log has the cause", status=500)
+    return json_response(refusal.as_openai(), refusal.status)
+
+
+@contextlib.asynccontextmanager
+async def serving(
+    app: web.Application, listener: socket.socket, *, drain_seconds: float
+) -> AsyncIterator[None]:
+    """Serves while the block runs, then gives open requests `drain_seconds` to finish."""
+    runner = web.AppRunner(
+        app, handler_cancellation=True, access_log=None, shutdown_timeout=drain_seconds
+    )
+    await runner.setup()
+    try:
+        await web.SockSite(runner, listener, backlog=4096).start()
+        yield
+    finally:
+        await runner.cleanup()
+
+
+def stop_requested() -> asyncio.Event:
+    """An event that SIGTERM sets. Ctrl-C cancels the main task instead, and does not drain."""
+    event = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, event.set)
+    return event

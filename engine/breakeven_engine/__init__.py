@@ -1,0 +1,1 @@
+"""The inference engine: server → scheduler → cache → runner → models → kernels."""
