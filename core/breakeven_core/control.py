@@ -1,0 +1,267 @@
+"""The control loop for one model: read, decide, apply, report.
+
+The operator and `breakeven up` run this same loop, over a backend of pods or of processes.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any, Protocol
+
+import httpx
+import msgspec
+
+from breakeven_core import protocol
+from breakeven_core.decision import Balance, Decision, Evidence, Taxes, decide
+from breakeven_core.meter import Meter
+from breakeven_core.protocol import CachingSwitch, EngineState, ServedRequest, TrafficPage
+from breakeven_core.resources import CachingSpec, CachingStatus, duration_seconds
+
+log = logging.getLogger(__name__)
+
+# A step waits this long for peers that answered last time. A later answer counts in the next step.
+PATIENCE_SECONDS = 1.0
+_TIMEOUT_SECONDS = 10.0
+_MAX_REPLY_BYTES = 32 << 20
+_MAX_UNCOUNTED = 20_000
+
+
+@dataclass(frozen=True, slots=True)
+class Fleet:
+    """One model as it runs now. URLs have no path."""
+
+    name: str
+    caching: CachingSpec
+    engines: Sequence[str]
+    routers: Sequence[str]
+    token: str
+    paused: bool = False
+    """Keeps the current mode, whatever the spec or the decision say."""
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    caching: CachingStatus
+    in_mode: frozenset[str]
+    """The engines that answer, and cache or not as `caching.enabled` says."""
+    problems: Mapping[str, str]
+    """Why an engine or router gave no answer, by URL."""
+    flipped: bool
+    """`caching.enabled` changed in this step."""
+
+
+class Backend(Protocol):
+    def fleet(self) -> Fleet: ...
+
+    async def report(self, report: Report) -> None:
+        """Called at every step. The report of an idle model does not change."""
+
+
+class Clock:
+    """Spans are timed on the monotonic clock, so that a jump of the date decides nothing."""
+
+    def monotonic(self) -> float:
+        return time.monotonic()
+
+    def date(self) -> datetime:
+        return datetime.now(UTC).replace(microsecond=0)
+
+
+def control_client() -> httpx.AsyncClient:
+    """A client for all models to share. Tokens never go to a proxy named in the environment."""
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=30)
+    return httpx.AsyncClient(trust_env=False, limits=limits, timeout=None)
+
+
+class ControlLoop:
+    def __init__(
+        self,
+        backend: Backend,
+        client: httpx.AsyncClient,
+        stored: CachingStatus | None = None,
+        clock: Clock | None = None,
+    ) -> None:
+        self._backend, self._client, self._clock = backend, client, clock or Clock()
+        self._fleet = backend.fleet()
+        now = self._clock.monotonic()
+        self._meter = Meter(duration_seconds(self._fleet.caching.window))
+        self._decision = Decision(on=True, since=now)
+        self._status = stored or CachingStatus(
+            enabled=self._fleet.caching.mode != "Never",
+            recommended=True,
+            reason=self._decision.reason,
+            message=self._decision.message,
+            last_transition_time=self._clock.date(),
+        )
+        if stored:
+            held = (self._clock.date() - stored.last_transition_time).total_seconds()
+            self._decision = Decision(stored.recommended, now - max(held, 0))
+            self._meter.taxes = None if stored.tax is None else Taxes(stored.tax, stored.tax)
+            self._meter.lost_traffic(now)
+        self._states: dict[str, EngineState] = {}
+        self._cursors: dict[str, tuple[str, int]] = {}
+        self._uncounted: list[tuple[float, ServedRequest]] = []
+        self._problems: dict[str, str] = {}
+        self._calls: dict[str, asyncio.Task[None]] = {}
+        self._woken = asyncio.Event()
+
+    async def run(self) -> None:
+        """Steps until cancelled."""
+        try:
+            while True:
+                self._woken.clear()
+                try:
+                    await self.step()
+                except Exception:
+                    log.exception("%s: a step of the control loop failed", self._fleet.name)
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(min(max(self._meter.window / 10, 0.25), 5)):
+                        await self._woken.wait()
+        finally:
+            for call in self._calls.values():
+                call.cancel()
+
+    def wake(self) -> None:
+        """Steps at once, because the spec or the fleet has changed."""
+        self._woken.set()
+
+    async def step(self) -> Report:
+        fleet = self._fleet = self._backend.fleet()
+        self._meter.window = max(duration_seconds(fleet.caching.window), 1)
+        self._forget_departed()
+        engines = dict.fromkeys(fleet.engines, self._sync_engine)
+        await self._call(engines | dict.fromkeys(fleet.routers, self._read_router))
+        await self._count()
+
+        was_enabled = self._status.enabled
+        self._decide()
+        enabled = self._status.enabled
+        if enabled != was_enabled:
+            log.info("%s: caching %s: %s", fleet.name, _on_off(enabled), self._status.message)
+            await self._call(engines)
+        in_mode = frozenset(
+            url
+            for url, state in self._states.items()
+            if state.caching == enabled and url not in self._problems
+        )
+        report = Report(self._status, in_mode, dict(self._problems), enabled != was_enabled)
+        await self._backend.report(report)
+        return report
+
+    def _forget_departed(self) -> None:
+        present = {*self._fleet.engines, *self._fleet.routers}
+        for url in self._calls.keys() - present:
+            self._calls.pop(url).cancel()
+            for table in (self._states, self._cursors, self._problems):
+                table.pop(url, None)
+
+    async def _call(self, peers: Mapping[str, Callable[[str], Awaitable[None]]]) -> None:
+        """Each peer has its own task, so one that hangs holds up nobody else."""
+        for url, call in peers.items():
+            if url not in self._calls or self._calls[url].done():
+                self._calls[url] = asyncio.create_task(self._attempt(url, call))
+        answering = {self._calls[url]: url for url in peers if url not in self._problems}
+        if answering:
+            _, late = await asyncio.wait(answering, timeout=PATIENCE_SECONDS)
+            self._problems.update({answering[call]: "it is slow to answer" for call in late})
+
+    async def _attempt(self, url: str, call: Callable[[str], Awaitable[None]]) -> None:
+        try:
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
+                await call(url)
+        except httpx.HTTPStatusError as error:
+            self._problems[url] = f"it answers with status {error.response.status_code}"
+        except (httpx.HTTPError, msgspec.DecodeError, TimeoutError) as error:
+            self._problems[url] = str(error) or type(error).__name__
+        else:
+            self._problems.pop(url, None)
+
+    async def _ask(self, method: str, url: str, **options: Any) -> bytes:
+        headers = {"Authorization": f"Bearer {self._fleet.token}"} if self._fleet.token else {}
+        body = bytearray()
+        async with self._client.stream(method, url, headers=headers, **options) as response:
+            async for part in response.raise_for_status().aiter_bytes():
+                body += part
+                if len(body) > _MAX_REPLY_BYTES:
+                    raise httpx.DecodingError(f"its answer is over {_MAX_REPLY_BYTES >> 20} MiB")
+        return bytes(body)
+
+    async def _sync_engine(self, url: str) -> None:
+        decode = partial(msgspec.json.decode, type=EngineState)
+        state = self._states[url] = decode(await self._ask("GET", url + protocol.STATE_PATH))
+        if state.caching != self._status.enabled and state.toggles_live:
+            switch = msgspec.to_builtins(CachingSwitch(self._status.enabled))
+            reply = await self._ask("PUT", url + protocol.CACHING_PATH, json=switch)
+            self._states[url] = decode(reply)
+
+    async def _read_router(self, url: str) -> None:
+        more = True
+        while more and len(self._uncounted) < _MAX_UNCOUNTED:
+            boot_id, after = self._cursors.get(url, (None, 0))
+            query = {"model": self._fleet.name, "after": after}
+            reply = await self._ask("GET", url + protocol.TRAFFIC_PATH, params=query)
+            page = msgspec.msgpack.decode(reply, type=TrafficPage)
+            now = self._clock.monotonic()
+            restarted = boot_id not in (None, page.boot_id)
+            if restarted or page.first > after + 1:
+                self._meter.lost_traffic(now)
+            if restarted:
+                del self._cursors[url]
+                continue
+            self._uncounted += [(now - r.started_ago + r.seconds, r) for r in page.requests]
+            self._cursors[url] = (page.boot_id, page.first + len(page.requests) - 1)
+            more = page.more and bool(page.requests)
+
+    async def _count(self) -> None:
+        self._meter.read_engines(self._states, self._clock.monotonic())
+        if self._meter.layout is None:
+            return
+        requests, self._uncounted = self._uncounted, []
+        requests.sort(key=lambda timed: timed[0])
+        for number, (finished, request) in enumerate(requests, 1):
+            self._meter.serve(request, finished)
+            if number % 64 == 0:  # other models, and in `up` the router, share this event loop
+                await asyncio.sleep(0)
+
+    def _decide(self) -> None:
+        fleet, now = self._fleet, self._clock.monotonic()
+        missing = any(url in self._problems for url in fleet.routers) or all(
+            url in self._problems for url in fleet.engines
+        )
+        evidence = self._meter.evidence(now, missing=missing)
+        decision = decide(evidence, self._decision, now, fleet.caching)
+        enabled = {"Auto": decision.on, "Always": True, "Never": False}[fleet.caching.mode]
+        update: dict[str, object] = {"reason": decision.reason, "message": decision.message}
+        if fleet.paused:
+            enabled = self._status.enabled
+        if enabled != decision.on:
+            cause = "Paused" if fleet.paused else fleet.caching.mode
+            advice = f"Auto would turn it {_on_off(decision.on)}: {decision.message}"
+            update = {"reason": cause, "message": f"caching stays {_on_off(enabled)}; {advice}"}
+        if enabled != self._status.enabled:
+            update["last_transition_time"] = self._clock.date()
+            decision = replace(decision, since=now)
+        update |= {"enabled": enabled, "recommended": decision.on}
+        self._status = self._status.model_copy(update=update | _figures(evidence, fleet.caching))
+        self._decision = decision
+
+
+def _figures(evidence: Evidence, spec: CachingSpec) -> dict[str, float]:
+    """Those of an idle model are left as they were, so that its status is not written again."""
+    if evidence.quiet_seconds > duration_seconds(spec.window):
+        return {}
+    tax = evidence.taxes.of(spec.objective) if evidence.taxes else 0
+    balance = Balance(evidence.window, spec.objective, tax)
+    figures = {"hit_rate": balance.hit_rate}
+    if evidence.taxes:
+        figures |= {"tax": tax, "break_even_hit_rate": balance.break_even_hit_rate}
+    return {name: float(f"{value:.3g}") for name, value in figures.items()}
+
+
+def _on_off(enabled: bool) -> str:
+    return "on" if enabled else "off"
