@@ -7,11 +7,21 @@ from typing import Annotated, Literal
 from pydantic import ConfigDict, Field, StringConstraints
 
 from breakeven_core.settings import EngineSettings, Schema
+from breakeven_core.workload import (
+    HubSpec,
+    ModelVolume,
+    ObjectName,
+    PodSettings,
+    RouterSpec,
+    SecretName,
+    admitted_if,
+)
 
 GROUP = "breakeven.dev"
 VERSION = "v1alpha1"
 
 Duration = Annotated[str, StringConstraints(pattern=r"^([0-9]{1,6}(ms|s|m|h))+$", max_length=32)]
+ServedName = Annotated[str, StringConstraints(min_length=1, max_length=256)]
 _UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 
 
@@ -33,14 +43,23 @@ class CachingSpec(Schema):
     """The least time on before caching may turn off."""
 
 
-class ServedModelSpec(Schema):
-    """What to serve, and how."""
+class ServedModelSpec(PodSettings):
+    """What to serve, and how. Its pod settings are for the engines, whose container is `engine`."""
+
+    model_config = ConfigDict(
+        json_schema_extra=admitted_if(
+            (
+                "!self.hub.offline || has(self.modelVolume) || self.model.startsWith('/')",
+                "hub.offline needs a modelVolume that holds the model",
+            )
+        )
+    )
 
     model: str = Field(min_length=1, max_length=1024)
     """A Hugging Face Hub id, or the path of a folder with the config and safetensors."""
     revision: str | None = Field(None, min_length=1, max_length=256)
     """The Hub branch, tag or commit to load."""
-    served_names: list[str] = Field([], max_length=32)
+    served_names: list[ServedName] = Field([], max_length=32)
     """Other names that clients may put in `model`, beside the resource's own."""
     replicas: int = Field(1, ge=0, le=1024)
     """How many engines run."""
@@ -48,6 +67,23 @@ class ServedModelSpec(Schema):
     """The engine that runs the model."""
     caching: CachingSpec = CachingSpec()
     engine: EngineSettings = EngineSettings()
+    paused: bool = False
+    """Freezes toggles, benchmarks and rollouts. Serving, measuring and scaling go on."""
+    gpus: int = Field(1, ge=0, le=1)
+    """How many `nvidia.com/gpu` each engine takes. 0 for a CPU, or a device in `resources`."""
+    router: RouterSpec = RouterSpec()
+    hub: HubSpec = HubSpec()
+    model_volume: ModelVolume | None = None
+    image_pull_secrets: list[SecretName] = Field([], max_length=16)
+    """Credentials for a private registry, for engines and routers."""
+    api_keys_secret: ObjectName | None = None
+    """An existing Secret with one entry per tenant. By default `NAME-api-keys` is generated."""
+    rollout: Literal["Auto", "Surge"] = "Auto"
+    """With no room for an extra engine, `Auto` stops an old one first, and `Surge` waits."""
+    startup_timeout: Duration = "1h"
+    """How long an engine may take to download and load the model before it is restarted."""
+    drain_timeout: Duration = "5m"
+    """How long open requests may take to finish when a pod stops."""
 
 
 class CachingStatus(Schema):
@@ -86,16 +122,63 @@ class Condition(Schema):
     """When `status` last changed."""
 
 
+Conditions = Annotated[
+    list[Condition],
+    Field(
+        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
+    ),
+]
+
+
+class Toggle(Schema):
+    """One change of the caching mode."""
+
+    time: datetime
+    """When it was decided."""
+    enabled: bool
+    """The new mode."""
+    reason: str
+    """Why, in one word."""
+    message: str
+    """Why, with the numbers."""
+
+
+class Columns(Schema):
+    """The same figures as `kubectl get` prints them."""
+
+    engines: str | None = None
+    """Ready engines, out of those asked for."""
+    caching: str | None = None
+    """`On` or `Off`."""
+    hit_rate: str | None = None
+    """The hit rate, in percent."""
+    tax: str | None = None
+    """The tax, in percent."""
+    break_even: str | None = None
+    """The break-even hit rate, in percent."""
+
+
 class ServedModelStatus(Schema):
     """What Breakeven last saw."""
 
+    observed_generation: int | None = None
+    """The `metadata.generation` that this status describes."""
     endpoint: str | None = None
     """The base URL for OpenAI clients."""
     ready_replicas: int = 0
     """How many engines are ready."""
     caching: CachingStatus | None = None
-    conditions: list[Condition] = []
+    conditions: Conditions = []
     """Standard conditions, `Ready` among them."""
+    replicas: int | None = None
+    """How many engine pods exist."""
+    selector: str | None = None
+    """The label selector of the engine pods, for autoscalers."""
+    api_keys_secret: str | None = None
+    """The Secret that holds the API keys."""
+    toggles: list[Toggle] | None = None
+    """The last ten changes of the caching mode, oldest first."""
+    columns: Columns | None = None
 
 
 class Metadata(Schema):
@@ -103,6 +186,8 @@ class Metadata(Schema):
 
     name: str
     namespace: str | None = None
+    uid: str | None = None
+    generation: int | None = None
 
 
 class ServedModel(Schema):
