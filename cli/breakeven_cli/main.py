@@ -23,6 +23,9 @@ def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # transformers imports torch wherever it finds it, which costs seconds and 200 MB. Only the
+    # engine's worker process needs it.
+    sys.modules["torch"] = None  # type: ignore[assignment]
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     for package in ("core", "engine", "router", "operator", "bench", "cli"):
         logging.getLogger(f"breakeven_{package}").setLevel(logging.INFO)

@@ -1,0 +1,46 @@
+"""`breakeven engine`."""
+
+import os
+from importlib.machinery import PathFinder
+from typing import Annotated
+
+import uvloop
+from typer import Option
+
+from breakeven_cli.flags import settings_flags
+from breakeven_core import serving
+from breakeven_core.errors import ConfigError
+from breakeven_core.protocol import ENGINE_TOKEN_VARIABLE
+from breakeven_core.settings import EngineSettings
+from breakeven_engine.messages import Launch
+from breakeven_engine.server.app import serve
+
+
+@settings_flags(EngineSettings)
+def run(
+    settings: EngineSettings,
+    model: Annotated[str, Option(help="A Hub id, or a folder with a config and safetensors.")],
+    revision: Annotated[str | None, Option(help="The Hub branch, tag or commit.")] = None,
+    served_model_name: Annotated[
+        list[str] | None, Option(help="What clients put in `model`. By default, --model.")
+    ] = None,
+    host: Annotated[str, Option(help="Beyond loopback, it needs a token.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535)] = 8000,
+    enable_prefix_caching: Annotated[
+        bool, Option(help="Whether caching starts on. It can be switched while serving.")
+    ] = True,
+    threads: Annotated[
+        int | None, Option(min=1, help="CPU threads. By default, the container's CPU limit.")
+    ] = None,
+    drain_seconds: Annotated[
+        float, Option(min=0, help="How long open requests may take after SIGTERM.")
+    ] = 60,
+) -> None:
+    """Run one engine, on a GPU if there is one."""
+    if not PathFinder.find_spec("torch"):
+        raise ConfigError("the engine needs torch: install Breakeven with its [engine] extra")
+    token = os.environ.get(ENGINE_TOKEN_VARIABLE) or None
+    serving.require_secret_beyond_loopback(host, token is not None, ENGINE_TOKEN_VARIABLE)
+    launch = Launch(model, revision, enable_prefix_caching, threads, settings.model_dump())
+    with serving.listen(host, port) as listener:
+        uvloop.run(serve(launch, listener, served_model_name or [model], token, drain_seconds))

@@ -1,0 +1,53 @@
+"""What a full cache gives up first: whatever has been idle longest for what it saves per byte.
+
+Entries are ranked by that density in powers of two, with one LRU queue per rank. Each rank down
+halves the time that an idle entry is kept. A dense model has only rank 0, which makes this LRU.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from itertools import repeat
+
+# Even the least dense entry stays 1/16 as long as the best, so it has time to get its first hit.
+LOWEST_RANK = 4
+
+
+def density_rank(saved_blocks: int, checkpoint_blocks: int) -> int:
+    """The rank of `saved_blocks` blocks of KV and the checkpoint that makes them usable."""
+    blocks_per_saved = (saved_blocks + checkpoint_blocks) // max(saved_blocks, 1)
+    return min(max(blocks_per_saved.bit_length() - 1, 0), LOWEST_RANK)
+
+
+class EvictionOrder:
+    """Idle entries, each named by an int. Every operation is O(1) per entry."""
+
+    def __init__(self) -> None:
+        self._queues = [OrderedDict[int, int]() for _ in range(LOWEST_RANK + 1)]
+        self._now = 0
+
+    def add(self, entries: Iterable[int], rank: int, since: int | None = None) -> None:
+        """Queues entries that are not queued yet, the first to go first."""
+        if since is None:
+            since = self._now = self._now + 1
+        self._queues[rank].update(zip(entries, repeat(since)))
+
+    def remove(self, entry: int, rank: int) -> None:
+        del self._queues[rank][entry]
+
+    def pop(self, most: int) -> tuple[list[int], int]:
+        """Takes up to `most` entries that went idle together. Also gives their `since`."""
+        _, rank = max(
+            ((self._now + 1 - next(iter(queue.values()))) << rank, rank)
+            for rank, queue in enumerate(self._queues)
+            if queue
+        )
+        queue = self._queues[rank]
+        since = next(iter(queue.values()))
+        entries: list[int] = []
+        for entry, idle_since in queue.items():
+            if idle_since != since or len(entries) == most:
+                break
+            entries.append(entry)
+        for entry in entries:
+            del queue[entry]
+        return entries, since

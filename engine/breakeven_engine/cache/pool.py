@@ -1,0 +1,188 @@
+"""The one memory budget. A page holds a block of KV, or a slice of a recurrent state.
+
+A state is scattered over `state_pages` pages, so the two kinds trade memory page for page and
+nothing fragments. Whatever is cached and idle counts as available, and is evicted on demand.
+"""
+
+from breakeven_core.eviction import LOWEST_RANK, EvictionOrder, density_rank
+from breakeven_core.hashing import block_key, block_keys, checkpoint_key
+from breakeven_engine.cache.meter import Meter
+from breakeven_engine.sequence import NO_SLOT, Checkpoint
+
+
+class Pool:
+    def __init__(self, capacity: int, state_pages: int, meter: Meter) -> None:
+        self.capacity = capacity
+        self.state_pages = state_pages
+        self.page_of: dict[bytes, int] = {}
+        self.checkpoints: dict[bytes, Checkpoint] = {}
+        self.new_slots: dict[int, list[int]] = {}
+        self._meter = meter
+        self._free = list(range(capacity - 1, -1, -1))
+        self._holders = [0] * capacity
+        self._digest_of: dict[int, bytes] = {}
+        self._rank = bytearray(capacity)
+        self._slot_pages: dict[int, list[int]] = {}
+        self._free_slots = list(range(capacity // state_pages)) if state_pages else []
+        # Pages are queued by number, and checkpoints by the complement of their slot.
+        self._order = EvictionOrder()
+        self._idle_checkpoints: dict[int, Checkpoint] = {}
+        self._idle_pages = 0
+        self._changes: dict[int, bool] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + self._idle_pages + len(self._idle_checkpoints) * self.state_pages
+
+    def idle_among(self, pages: list[int]) -> int:
+        holders = self._holders
+        return sum(not holders[page] for page in pages)
+
+    def take_pages(self, count: int) -> list[int]:
+        pages = self._take(count)
+        for page in pages:
+            self._holders[page] = 1
+        return pages
+
+    def share_pages(self, pages: list[int]) -> None:
+        for page in pages:
+            if not self._holders[page]:
+                self._order.remove(page, self._rank[page])
+                self._idle_pages -= 1
+            self._holders[page] += 1
+
+    def release_pages(self, pages: list[int]) -> None:
+        """Leaves go idle first and a page keeps its best rank, so no page outlives its parent."""
+        holders, ranks, cached = self._holders, self._rank, self._digest_of
+        rank = density_rank(len(pages), self.state_pages)
+        idle: list[list[int]] = [[] for _ in range(rank + 1)]
+        for page in reversed(pages):
+            holders[page] -= 1
+            if page in cached:
+                if rank < ranks[page]:
+                    ranks[page] = rank
+                if not holders[page]:
+                    idle[ranks[page]].append(page)
+            elif not holders[page]:
+                self._free.append(page)
+        for rank in range(len(idle) - 1, -1, -1):
+            if idle[rank]:
+                self._order.add(idle[rank], rank)
+                self._idle_pages += len(idle[rank])
+
+    def publish_pages(self, digests: list[bytes], pages: list[int]) -> None:
+        """A block that is cached already moves to the new page, whose path is known to be held."""
+        for digest, page in zip(digests, pages, strict=True):
+            old = self.page_of.get(digest)
+            if old is None:
+                self._rank[page] = LOWEST_RANK
+            elif old != page:
+                self._rank[page] = self._rank[old]
+                del self._digest_of[old]
+                if not self._holders[old]:
+                    self._order.remove(old, self._rank[old])
+                    self._idle_pages -= 1
+                    self._free.append(old)
+            self.page_of[digest] = page
+            self._digest_of[page] = digest
+        self._changes.update(dict.fromkeys(block_keys(digests), True))
+
+    def all_published(self, pages: list[int]) -> bool:
+        return all(map(self._digest_of.__contains__, pages))
+
+    def take_slot(self) -> int:
+        pages = self._take(self.state_pages)
+        slot = self._free_slots.pop()
+        self._slot_pages[slot] = self.new_slots[slot] = pages
+        return slot
+
+    def release_slot(self, slot: int) -> None:
+        if slot != NO_SLOT:
+            self._free += self._slot_pages.pop(slot)
+            self._free_slots.append(slot)
+
+    def is_idle(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint.slot in self._idle_checkpoints
+
+    def hold_checkpoint(self, checkpoint: Checkpoint) -> None:
+        if self._idle_checkpoints.pop(checkpoint.slot, None):
+            self._order.remove(~checkpoint.slot, checkpoint.rank)
+
+    def offer_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Caches a new checkpoint, or lets go of a held one."""
+        if checkpoint.digest not in self.checkpoints:
+            self.checkpoints[checkpoint.digest] = checkpoint
+            self._changes[checkpoint_key(block_key(checkpoint.digest))] = True
+        checkpoint.rank = self._worth(checkpoint)
+        self._idle_checkpoints[checkpoint.slot] = checkpoint
+        self._order.add([~checkpoint.slot], checkpoint.rank)
+
+    def withdraw_checkpoint(self, checkpoint: Checkpoint) -> int:
+        """Takes it out of the cache. The caller gets its slot."""
+        self.hold_checkpoint(checkpoint)
+        del self.checkpoints[checkpoint.digest]
+        self._changes[checkpoint_key(block_key(checkpoint.digest))] = False
+        slot, checkpoint.slot = checkpoint.slot, NO_SLOT
+        return slot
+
+    def forget_all(self) -> None:
+        """Frees everything idle. Held pages become free when their holders finish."""
+        for slot in self._idle_checkpoints:
+            self.release_slot(slot)
+        self._free += (page for page in self._digest_of if not self._holders[page])
+        self.page_of, self._digest_of, self.checkpoints = {}, {}, {}
+        self._idle_checkpoints, self._changes = {}, {}
+        self._order = EvictionOrder()
+        self._idle_pages = 0
+
+    def keys(self) -> list[int]:
+        return block_keys(self.page_of) + list(map(checkpoint_key, block_keys(self.checkpoints)))
+
+    @property
+    def changed(self) -> bool:
+        return bool(self._changes)
+
+    def take_changes(self) -> tuple[list[int], list[int]]:
+        """The keys stored and removed since the last call."""
+        changes, self._changes = self._changes, {}
+        stored = [key for key, present in changes.items() if present]
+        return stored, [key for key, present in changes.items() if not present]
+
+    def _take(self, count: int) -> list[int]:
+        if len(self._free) < count:
+            with self._meter:
+                while len(self._free) < count:
+                    self._evict(count - len(self._free))
+        keep = len(self._free) - count
+        pages = self._free[keep:]
+        del self._free[keep:]
+        return pages[::-1]
+
+    def _evict(self, most: int) -> None:
+        entries, since = self._order.pop(most)
+        if entries[0] < 0:
+            checkpoint = self._idle_checkpoints[~entries[0]]
+            rank = self._worth(checkpoint)
+            if rank < checkpoint.rank:  # those below it have gone, so it now saves more
+                checkpoint.rank = rank
+                self._order.add(entries, rank, since)
+            else:
+                del self._idle_checkpoints[checkpoint.slot]
+                self.release_slot(self.withdraw_checkpoint(checkpoint))
+            return
+        digests = [self._digest_of.pop(page) for page in entries]
+        for digest in digests:
+            del self.page_of[digest]
+            if digest in self.checkpoints:
+                self.release_slot(self.withdraw_checkpoint(self.checkpoints[digest]))
+        self._changes.update(dict.fromkeys(block_keys(digests), False))
+        self._free += entries
+        self._idle_pages -= len(entries)
+
+    def _worth(self, checkpoint: Checkpoint) -> int:
+        """A checkpoint saves the blocks between it and the next one down that is still cached."""
+        below = checkpoint.below
+        while below and below.slot == NO_SLOT:
+            below = below.below
+        checkpoint.below = below
+        return density_rank(checkpoint.depth - (below.depth if below else 0), self.state_pages)

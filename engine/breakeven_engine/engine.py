@@ -1,0 +1,200 @@
+"""The step loop: plan, launch, collect, and the accounts that the caching decision reads."""
+
+import uuid
+from dataclasses import dataclass
+from typing import Protocol
+
+import msgspec
+
+from breakeven_core.cost import StepShape, attention_pairs
+from breakeven_core.hashing import as_tokens
+from breakeven_core.protocol import EngineCounters, EngineLoad, EngineState
+from breakeven_engine.cost_fit import CostFit
+from breakeven_engine.messages import Changed, Logprobs, Output, Sampling, Submit
+from breakeven_engine.scheduler import Scheduler
+from breakeven_engine.sequence import Plan, Sequence
+
+
+@dataclass(slots=True)
+class StepResult:
+    tokens: list[int]
+    """One for each chunk that samples, decodes first."""
+    logprobs: list[Logprobs] | None
+    prompt_logprobs: dict[Sequence, list[Logprobs]]
+    seconds: float
+    idle_seconds: float
+    """How long the device had been waiting for the host when this step began."""
+
+
+class Launched(Protocol):
+    def result(self) -> StepResult: ...
+
+
+class Runs(Protocol):
+    overlaps: bool
+    """Whether a step runs while the host plans the next one."""
+
+    def launch(self, plan: Plan) -> Launched: ...
+
+
+@dataclass(slots=True)
+class _InFlight:
+    plan: Plan
+    launched: Launched
+    caching: bool
+    cache_seconds: float
+    planning_cache_seconds: float
+
+
+class Engine:
+    def __init__(self, scheduler: Scheduler, runner: Runs, max_model_len: int) -> None:
+        self.scheduler = scheduler
+        self.cache = scheduler.cache
+        self.runner = runner
+        self.max_model_len = max_model_len
+        self.counters = EngineCounters()
+        self.costs = CostFit()
+        self._boot_id = uuid.uuid4().hex
+        self._sequences: dict[int, Sequence] = {}
+        self._in_flight: _InFlight | None = None
+        self._metered = 0.0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._sequences or self._in_flight)
+
+    def submit(self, request: Submit) -> None:
+        """The server has checked that the request fits `max_model_len`."""
+        tokens = as_tokens(request.tokens)
+        sequence = Sequence(
+            request.id, tokens, len(tokens), request.sampling, request.salt, request.resume_points
+        )
+        self._sequences[request.id] = sequence
+        self.scheduler.add(sequence)
+
+    def stop(self, request_id: int, output_tokens: int | None = None) -> None:
+        if sequence := self._sequences.pop(request_id, None):
+            if output_tokens is not None:
+                del sequence.tokens[sequence.prompt_tokens + output_tokens :]
+            self.scheduler.finish(sequence, keep=output_tokens is not None)
+
+    def step(self) -> list[Output]:
+        finished, self._in_flight = self._in_flight, self._launch()
+        if not self.runner.overlaps:
+            finished, self._in_flight = self._in_flight, None
+        return self._collect(finished) if finished else []
+
+    def calibrate(self, longest_prompt: int) -> None:
+        """Serves made-up requests, so that real ones find warm code and a cost model."""
+        caching = self.cache.enabled
+        self.scheduler.set_caching(False)
+        sampled = Sampling(3, temperature=1, top_p=0.9, logprobs=1)
+        warm_up = [(1, 8, sampled)]
+        timed = [(1, longest_prompt >> shift, Sampling(3)) for shift in (4, 2, 0)]
+        for work in (warm_up, [*timed, (8, longest_prompt >> 5, Sampling(3))]):
+            self.costs = CostFit()
+            for requests, length, sampling in work:
+                length = max(min(length, self.max_model_len - sampling.max_tokens), 1)
+                sampling = msgspec.structs.replace(
+                    sampling, max_tokens=min(sampling.max_tokens, self.max_model_len - length)
+                )
+                for number in range(requests):
+                    self.submit(Submit(number, as_tokens([0] * length).tobytes(), sampling))
+                while self.busy:
+                    self.step()
+        self.costs.refit()
+        self.counters = EngineCounters()
+        self.scheduler.preemptions = 0
+        self.scheduler.set_caching(caching)
+
+    def changes(self) -> Changed:
+        """What the cache has stored and removed since the last call."""
+        if not self.cache.pool.changed:
+            return Changed(self.state())
+        with self.cache.meter:
+            stored, removed = self.cache.pool.take_changes()
+        return Changed(self.state(), stored, removed)
+
+    def state(self) -> EngineState:
+        running, waiting, cost = self.scheduler.running, self.scheduler.waiting, self.costs.model
+        self.counters.preemptions = self.scheduler.preemptions
+        load = EngineLoad(
+            running=len(running),
+            waiting=len(waiting),
+            prefill_seconds=sum(
+                cost.prefill(sequence.computed, sequence.prompt_tokens)
+                for sequence in self._sequences.values()
+                if sequence.computed < sequence.prompt_tokens
+            ),
+            context_tokens=sum(len(sequence.tokens) for sequence in running),
+            used_blocks=self.cache.pool.capacity - self.cache.pool.available,
+        )
+        return EngineState(
+            boot_id=self._boot_id,
+            caching=self.cache.enabled,
+            toggles_live=True,
+            max_model_len=self.max_model_len,
+            layout=self.cache.layout,
+            cost=cost,
+            load=load,
+            counters=self.counters,
+        )
+
+    def _launch(self) -> _InFlight | None:
+        meter = self.cache.meter
+        before = meter.seconds
+        plan = self.scheduler.plan()
+        if plan is None:
+            return None
+        spent, self._metered = meter.seconds - self._metered, meter.seconds
+        planning = meter.seconds - before if plan.prefills else 0
+        return _InFlight(plan, self.runner.launch(plan), self.cache.enabled, spent, planning)
+
+    def _collect(self, step: _InFlight) -> list[Output]:
+        result = step.launched.result()
+        self._account(step, result)
+        for sequence, scores in result.prompt_logprobs.items():
+            sequence.prompt_logprobs += scores
+        outputs = []
+        sampled = (c.sequence for c in (*step.plan.decodes, *step.plan.prefills) if c.samples)
+        for index, (sequence, token) in enumerate(zip(sampled, result.tokens, strict=True)):
+            if sequence.finished:
+                continue
+            output = Output(sequence.id, token, sequence.cached_tokens or 0)
+            if not sequence.output_tokens:
+                self._account_prompt(sequence, step.caching)
+                output.prompt_logprobs = sequence.prompt_logprobs or None
+            if result.logprobs and sequence.sampling.logprobs is not None:
+                output.logprobs = result.logprobs[index]
+            output.finish_reason = self.scheduler.record(sequence, token)
+            if output.finish_reason:
+                del self._sequences[sequence.id]
+            outputs.append(output)
+        self.counters.output_tokens += len(outputs)
+        return outputs
+
+    def _account(self, step: _InFlight, result: StepResult) -> None:
+        decodes, prefills, counters = step.plan.decodes, step.plan.prefills, self.counters
+        shape = StepShape(
+            prefill_tokens=sum(chunk.end - chunk.start for chunk in prefills),
+            prefill_pairs=sum(attention_pairs(chunk.start, chunk.end) for chunk in prefills),
+            decode_tokens=len(decodes),
+            decode_pairs=sum(chunk.end for chunk in decodes),
+        )
+        self.costs.add(shape, result.seconds)
+        counters.step_seconds += result.seconds
+        counters.decode_steps += bool(decodes)
+        counters.decode_tokens += len(decodes)
+        if step.caching:
+            # Cache work that ran beside a step on the device delayed nothing.
+            counters.cache_seconds += min(step.cache_seconds, result.idle_seconds)
+            counters.prefill_cache_seconds += min(step.planning_cache_seconds, result.idle_seconds)
+            counters.taxed_seconds += result.seconds
+
+    def _account_prompt(self, sequence: Sequence, caching: bool) -> None:
+        counters, cost, hit = self.counters, self.costs.model, sequence.cached_tokens or 0
+        counters.prompt_tokens += sequence.prompt_tokens
+        counters.cached_tokens += hit
+        if caching:
+            counters.taxed_seconds += cost.prefill(0, hit)
+            counters.taxed_prefill_seconds += cost.prefill(0, sequence.prompt_tokens)

@@ -1,0 +1,1 @@
+"""Batched torch: the CPU path, and the reference for the Triton kernels."""

@@ -1,0 +1,57 @@
+"""Operations on each token by itself. Norm weights are fp32."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import relu, silu
+
+
+def normalized(x: Tensor, eps: float) -> Tensor:
+    x = x.float()
+    return x * (x * x).mean(-1, keepdim=True).add_(eps).rsqrt_()
+
+
+def add_norm(
+    update: Tensor | None, residual: Tensor, weight: Tensor, eps: float, scale: float
+) -> Tensor:
+    """Adds `scale × update` to `residual` in place, and returns the RMS norm of the sum."""
+    if update is not None:
+        residual.add_(update, alpha=scale)
+    return normalized(residual, eps).mul_(weight).to(residual.dtype)
+
+
+def gated_norm(
+    x: Tensor, gate: Tensor, weight: Tensor, group: int, eps: float, gate_first: bool
+) -> Tensor:
+    """RMS norm over each `group` channels, with `silu(gate)` applied before or after it."""
+    gate = silu(gate.float())
+    grouped = (x * gate if gate_first else x).unflatten(-1, (-1, group))
+    out = normalized(grouped, eps).flatten(-2) * weight
+    return (out if gate_first else out * gate).to(x.dtype)
+
+
+def activate(x: Tensor, gated: bool) -> Tensor:
+    """`silu(a) × b` on the two halves of `x`, or else its squared ReLU. May overwrite `x`."""
+    if not gated:
+        return relu(x, inplace=True).square_()
+    gate, up = x.chunk(2, dim=-1)
+    return silu(gate).mul_(up)
+
+
+def perturb(logits: Tensor, temperatures: Tensor, floors: Tensor, seeds: Tensor) -> Tensor:
+    """Scores whose argmax is a sample, leaving out logits below the floor.
+
+    The Gumbel noise is a hash of seed and token, so a seeded request gets the same noise in any
+    batch and on any device.
+    """
+    tokens = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
+    bits = _mix(_mix(tokens) ^ seeds[:, None])
+    uniform = ((bits & 0x7FFFFF) + 0.5) / (1 << 23)
+    scores = logits - temperatures[:, None] * uniform.log_().neg_().log_()
+    return scores.masked_fill_(logits < floors[:, None], -torch.inf)
+
+
+def _mix(x: Tensor) -> Tensor:
+    """Scrambles int32s. The masks make the shifts logical."""
+    x = (x ^ ((x >> 16) & 0xFFFF)) * 0x21F0AAAD
+    x = (x ^ ((x >> 15) & 0x1FFFF)) * 0x735A2D97
+    return x ^ ((x >> 15) & 0x1FFFF)

@@ -1,0 +1,144 @@
+"""The causal convolution of width 4. A program owns one state row's worth of channels."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from breakeven_engine.kernels.gpu.tiles import Block, Pointer, padded, silu, state_rows
+from breakeven_engine.kernels.inputs import TILE, Batch
+from breakeven_engine.sequence import MAX_SAVES
+
+
+@triton.jit
+def _history(
+    states: Pointer,
+    slot_table: Pointer,
+    slot: Block,
+    first_row: Block,
+    age: Block,
+    live: Block,
+    PAGES: tl.constexpr,
+    PAGE_ROWS: tl.constexpr,
+    FLOATS: tl.constexpr,
+) -> Pointer:
+    """This program's row of the saved inputs, where age 0 is the oldest of the three."""
+    rows = first_row + age * tl.num_programs(0) + tl.program_id(0)
+    return states + state_rows(slot_table, slot, rows, live, PAGES, PAGE_ROWS, FLOATS)
+
+
+@triton.jit(do_not_specialize=["first_row"])
+def _decode(
+    xs: Pointer,
+    outs: Pointer,
+    weight: Pointer,
+    bias: Pointer,
+    states: Pointer,
+    slot_table: Pointer,
+    first_row: int,
+    decodes: Pointer,
+    STRIDE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    PAGES: tl.constexpr,
+    PAGE_ROWS: tl.constexpr,
+    FLOATS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(1)
+    row = decodes + 4 * token
+    length, source, target = tl.load(row + 1), tl.load(row + 2), tl.load(row + 3)
+    if length == 0:
+        return
+    lane, tap = tl.arange(0, BLOCK)[None, :], tl.arange(0, 4)[:, None]
+    channel = tl.program_id(0) * FLOATS + lane
+    live = (lane < FLOATS) & (channel < CHANNELS)
+    old = _history(states, slot_table, source, first_row, tap, tap < 3, PAGES, PAGE_ROWS, FLOATS)
+    new = _history(
+        states, slot_table, target, first_row, tap - 1, tap > 0, PAGES, PAGE_ROWS, FLOATS
+    )
+    x = tl.load(xs + token * STRIDE + channel, live, 0.0).to(tl.float32)
+    window = tl.where(tap < 3, tl.load(old + lane, live & (tap < 3), 0.0), x)
+    total = tl.sum(window * tl.load(weight + tap * CHANNELS + channel, live), 0, keep_dims=True)
+    tl.store(outs + token * CHANNELS + channel, silu(total + tl.load(bias + channel, live)), live)
+    tl.debug_barrier()  # the target is usually the source
+    tl.store(new + lane, window, live & (tap > 0))
+
+
+@triton.jit(do_not_specialize=["first_row"])
+def _prefill(
+    xs: Pointer,
+    outs: Pointer,
+    weight: Pointer,
+    bias: Pointer,
+    states: Pointer,
+    slot_table: Pointer,
+    first_row: int,
+    prefills: Pointer,
+    saves: Pointer,
+    tiles: Pointer,
+    STRIDE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    PAGES: tl.constexpr,
+    PAGE_ROWS: tl.constexpr,
+    FLOATS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    MAX_SAVES: tl.constexpr,
+) -> None:
+    index = tl.load(tiles + 2 * tl.program_id(1))
+    if index < 0:
+        return
+    row = prefills + 6 * index
+    offset = tl.load(tiles + 2 * tl.program_id(1) + 1) + tl.program_id(2) * BLOCK_T
+    first, count = tl.load(row + 1).to(tl.int64), tl.load(row + 2)
+    if offset >= count:
+        return
+    source = tl.load(row + 4)
+    lane, token = tl.arange(0, BLOCK)[None, :], offset + tl.arange(0, BLOCK_T)[:, None]
+    channel = tl.program_id(0) * FLOATS + lane
+    live = (lane < FLOATS) & (channel < CHANNELS)
+    xs += first * STRIDE + channel
+
+    total = tl.zeros((BLOCK_T, BLOCK), tl.float32) + tl.load(bias + channel, live)
+    for tap in tl.static_range(4):
+        seen = token + (tap - 3)
+        x = tl.load(xs + seen * STRIDE, live & (seen >= 0) & (token < count), 0.0).to(tl.float32)
+        if (offset == 0) & (source >= 0):
+            old = _history(
+                states, slot_table, source, first_row, seen + 3, seen < 0, PAGES, PAGE_ROWS, FLOATS
+            )
+            x += tl.load(old + lane, live & (seen < 0), 0.0)
+        total += x * tl.load(weight + tap * CHANNELS + channel, live)
+    tl.store(outs + (first + token) * CHANNELS + channel, silu(total), live & (token < count))
+
+    # Only the first tile reads the old state, so it alone can safely write the new ones.
+    if offset == 0:
+        age = tl.arange(0, 4)[:, None]
+        for number in range(tl.load(row + 5)):
+            save = saves + 2 * (index * MAX_SAVES + number)
+            kept, target = tl.load(save) + age - 3, tl.load(save + 1)
+            earlier = (kept < 0) & (source >= 0)
+            before = _history(
+                states, slot_table, source, first_row, kept + 3, earlier, PAGES, PAGE_ROWS, FLOATS
+            )
+            window = tl.load(before + lane, live & earlier, 0.0)
+            window += tl.load(xs + kept * STRIDE, live & (kept >= 0) & (age < 3), 0.0)
+            after = _history(
+                states, slot_table, target, first_row, age, age < 3, PAGES, PAGE_ROWS, FLOATS
+            )
+            tl.debug_barrier()
+            tl.store(after + lane, window, live & (age < 3))
+
+
+def convolve(x: Tensor, weight: Tensor, bias: Tensor, batch: Batch, first_row: int) -> Tensor:
+    memory, geometry = batch.memory, batch.memory.geometry
+    out, channels, floats = x.new_empty(x.shape), x.shape[1], geometry.state_row_floats
+    tensors = x, out, weight, bias, memory.states, memory.slot_table, first_row
+    paging = geometry.state_pages, geometry.rows_per_page, floats
+    constants = x.stride(0), channels, *paging, padded(floats)
+    programs = triton.cdiv(channels, floats)
+    if rows := batch.decodes.shape[0]:
+        _decode[programs, rows](*tensors, batch.decodes, *constants, num_warps=1)
+    if tiles := batch.tiles.shape[0]:
+        tables, tokens = (batch.prefills, batch.saves, batch.tiles), 32
+        _prefill[programs, tiles, TILE // tokens](*tensors, *tables, *constants, tokens, MAX_SAVES)
+    return out

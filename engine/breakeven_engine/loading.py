@@ -1,0 +1,95 @@
+"""From a model's name to an engine that is warm and ready."""
+
+from pathlib import Path
+
+import torch
+from transformers import GenerationConfig, PreTrainedConfig
+
+from breakeven_core.errors import ConfigError, ModelError
+from breakeven_core.hub import model_folder
+from breakeven_core.protocol import CacheLayout
+from breakeven_core.settings import EngineSettings
+from breakeven_engine.cache import PrefixCache
+from breakeven_engine.engine import Engine
+from breakeven_engine.kernels import Kernels
+from breakeven_engine.messages import Launch, Ready
+from breakeven_engine.models import build_model, read_config
+from breakeven_engine.models.decoder import Decoder
+from breakeven_engine.models.weights import RandomWeights, SavedWeights
+from breakeven_engine.runner import hardware
+from breakeven_engine.runner.runner import Runner
+from breakeven_engine.scheduler import Scheduler
+
+
+def load_engine(launch: Launch, kernels: Kernels | None = None) -> tuple[Engine, Ready]:
+    settings = launch.engine_settings
+    folder = model_folder(launch.model, launch.revision)
+    config = read_config(folder, launch.model)
+    device = hardware.claim_device(launch.threads)
+    dtype = hardware.choose_dtype(settings.dtype, device)
+    kernels = kernels or hardware.kernels_for(device)
+
+    shapes = RandomWeights(torch.device("meta"), dtype, Kernels())
+    max_model_len = _length_limit(build_model(config, shapes), settings.max_model_len)
+    hardware.require_memory(device, shapes.bytes_read, settings.gpu_memory_utilization)
+    if settings.load_format == "dummy":
+        model = build_model(config, RandomWeights(device, dtype, kernels))
+    else:
+        folder = model_folder(launch.model, launch.revision, weights=True)
+        model = build_model(config, SavedWeights(folder, device, dtype, kernels))
+
+    on_gpu = device.type == "cuda"
+    token_budget = settings.max_num_batched_tokens or (8192 if on_gpu else 1024)
+    runner = Runner(model, settings.block_size, settings.max_num_seqs, token_budget, max_model_len)
+    pages, max_model_len = _size_pool(runner, settings, max_model_len)
+    runner.allocate(pages)
+    seed = f"{launch.model}@{folder.name} {dtype} {settings.load_format}"
+    layout = CacheLayout(seed, settings.block_size, pages, runner.geometry.state_pages)
+    scheduler = Scheduler(PrefixCache(layout, launch.caching), settings.max_num_seqs, token_budget)
+    engine = Engine(scheduler, runner, max_model_len)
+    engine.calibrate(longest_prompt=16384 if on_gpu else 512)
+    description = f"{hardware.describe(device)}, {str(dtype).removeprefix('torch.')}"
+    return engine, Ready(model.vocab_size, _stop_tokens(folder, config), description, runner.graphs)
+
+
+def _length_limit(model: Decoder, asked: int | None) -> int:
+    if asked and asked > model.max_positions and model.rotary:
+        raise ConfigError(
+            f"--max-model-len {asked} is beyond the model's {model.max_positions} positions"
+        )
+    return asked or model.max_positions
+
+
+def _size_pool(runner: Runner, settings: EngineSettings, max_model_len: int) -> tuple[int, int]:
+    """The pool's pages, and the longest request. That request must fit when it runs alone."""
+    geometry = runner.geometry
+    room = hardware.room_for_pool(runner, settings.gpu_memory_utilization) // geometry.page_bytes
+    if settings.kv_cache_tokens:
+        pages = -(-settings.kv_cache_tokens // geometry.block_size) + geometry.state_pages
+        if pages > room:
+            fits = max(room - geometry.state_pages, 0) * geometry.block_size
+            raise ConfigError(
+                f"--kv-cache-tokens {settings.kv_cache_tokens} does not fit: "
+                f"there is memory for {fits} tokens"
+            )
+    else:
+        pages = hardware.default_pool_pages(runner, room, settings.max_model_len or 0)
+    fits = (pages - geometry.state_pages) * geometry.block_size
+    if fits <= 0:
+        raise ConfigError("the model leaves no memory for its cache: give the engine more memory")
+    if settings.max_model_len and settings.max_model_len > fits:
+        raise ConfigError(
+            f"--max-model-len {settings.max_model_len} does not fit a cache of {fits} tokens: "
+            "lower it, or give the cache more memory"
+        )
+    return pages, min(max_model_len, fits)
+
+
+def _stop_tokens(folder: Path, config: PreTrainedConfig) -> frozenset[int]:
+    ids = getattr(config, "eos_token_id", None)
+    if (folder / "generation_config.json").is_file():
+        try:
+            ids = GenerationConfig.from_pretrained(folder).eos_token_id or ids
+        except (OSError, ValueError) as error:
+            raise ModelError(f"generation_config.json in {folder} is not valid: {error}") from error
+    return frozenset([ids] if isinstance(ids, int) else ids or ())

@@ -1,0 +1,1 @@
+"""One file per family, which maps its config and weight names to layers."""

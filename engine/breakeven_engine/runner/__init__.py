@@ -1,0 +1,1 @@
+"""Turns the scheduler's plans into tensors and runs them on the device."""

@@ -1,0 +1,67 @@
+"""CUDA graphs for every decode step and every short prefill, so that the host is never the limit."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from breakeven_engine.kernels.inputs import BatchShape
+
+# A longer step takes the device longer than the host needs to launch it.
+_MOST_TOKENS = 2048
+_MOST_PREFILLS = 8
+
+
+def _sizes(first: int, most: int) -> list[int]:
+    """Spaced so that padding is at most a third, and far less where it costs compute."""
+    sizes = [first]
+    while sizes[-1] < most:
+        size = sizes[-1]
+        sizes.append(size + max(min(size, 8), (1 << size.bit_length()) // (4 if size < 128 else 8)))
+    return sorted({min(size, most) for size in sizes})
+
+
+def graph_shapes(max_sequences: int, token_budget: int) -> list[BatchShape]:
+    """In ascending order, so the first that fits a step is the best."""
+    rows = min(max_sequences, token_budget)
+    shapes = [BatchShape(size, size, 0) for size in _sizes(1, rows)]
+    for tokens in _sizes(32, min(_MOST_TOKENS, token_budget)):
+        for decodes in sorted({min(size, rows, tokens) for size in (0, 32, rows)}):
+            shapes.append(BatchShape(tokens, decodes, _MOST_PREFILLS))
+    return shapes
+
+
+class Graphs:
+    def __init__(self) -> None:
+        self._graphs: dict[BatchShape, torch.cuda.CUDAGraph] = {}
+
+    def __len__(self) -> int:
+        return len(self._graphs)
+
+    def capture(
+        self, shapes: list[BatchShape], forward: Callable[[BatchShape], Tensor], output: Tensor
+    ) -> None:
+        """`forward` must read its inputs from fixed memory, and change nothing when run now."""
+        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        graphs = {}
+        with torch.cuda.stream(stream):
+            for shape in reversed(shapes):  # smaller graphs reuse the memory of the largest
+                forward(shape)  # compiles what the capture will launch
+                graph = graphs[shape] = torch.cuda.CUDAGraph()
+                graph.capture_begin(pool)
+                output[: shape.tokens] = forward(shape)
+                graph.capture_end()
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        self._graphs = {shape: graphs[shape] for shape in shapes}
+
+    def fitting(self, needed: BatchShape) -> BatchShape | None:
+        tokens, decodes, prefills = needed
+        for shape in self._graphs:
+            if shape[0] >= tokens and shape[1] >= decodes and shape[2] >= prefills:
+                return shape
+        return None
+
+    def replay(self, shape: BatchShape) -> None:
+        self._graphs[shape].replay()

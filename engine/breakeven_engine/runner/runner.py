@@ -1,0 +1,170 @@
+"""Runs plans. On a GPU `launch` returns at once, and the next step is planned meanwhile."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from breakeven_engine.engine import StepResult
+from breakeven_engine.kernels.inputs import Batch, BatchShape, Memory
+from breakeven_engine.messages import Sampling
+from breakeven_engine.models.decoder import Decoder
+from breakeven_engine.runner import staging
+from breakeven_engine.runner.graphs import Graphs, graph_shapes
+from breakeven_engine.runner.sampling import PendingLogprobs, sample
+from breakeven_engine.runner.transfer import Moment, pinned, to_device, to_host
+from breakeven_engine.sequence import Chunk, Plan, Sequence
+
+# Prompts are scored this many tokens at a time, since logits are large.
+_SCORED_AT_ONCE = 128
+
+
+@dataclass(slots=True)
+class _Step:
+    tokens: Tensor | None
+    logprobs: PendingLogprobs | None
+    scores: dict[Sequence, list[PendingLogprobs]]
+    previous_end: Moment
+    start: Moment
+    end: Moment
+
+    def result(self) -> StepResult:
+        self.end.wait()
+        return StepResult(
+            tokens=[] if self.tokens is None else self.tokens.tolist(),
+            logprobs=self.logprobs.read() if self.logprobs else None,
+            prompt_logprobs={
+                sequence: [entry for part in parts for entry in part.read()]
+                for sequence, parts in self.scores.items()
+            },
+            seconds=self.end.seconds_after(self.start),
+            idle_seconds=self.start.seconds_after(self.previous_end),
+        )
+
+
+class Runner:
+    def __init__(
+        self,
+        model: Decoder,
+        block_size: int,
+        max_sequences: int,
+        token_budget: int,
+        max_model_len: int,
+    ) -> None:
+        self.device = model.weights.device
+        self.geometry = model.needs.geometry(block_size, model.weights.dtype)
+        self.overlaps = self.device.type == "cuda"
+        self._model = model
+        self._max_sequences = max_sequences
+        self._token_budget = token_budget
+        self._max_model_len = max_model_len
+        self._graphs = Graphs()
+        # The last step's tokens stay on the device, so the next step need not wait for them.
+        self._samples = torch.zeros(max_sequences, dtype=torch.int32, device=self.device)
+        self._sample_of: dict[Sequence, int] = {}
+        self._last_end = Moment(self.device)
+        self.memory = self._memory(pages=1)
+
+    @property
+    def graphs(self) -> int:
+        return len(self._graphs)
+
+    def run_largest_step(self) -> None:
+        """Takes as much working memory as any step can. It needs no pool."""
+        shape = BatchShape(self._token_budget, min(self._max_sequences, self._token_budget), 1)
+        self._forward(to_device(self._padding(shape), self.device), shape)
+        rows = max(self._max_sequences, _SCORED_AT_ONCE)
+        weights = self._model.weights
+        hidden = torch.zeros(rows, self._model.hidden_size, dtype=weights.dtype, device=self.device)
+        logits = self._model.logits(hidden)
+        rules = [Sampling(1, temperature=1, top_p=0.5)] * rows
+        PendingLogprobs(logits, sample(logits, rules, range(rows), weights.kernels), 1)
+
+    def allocate(self, pages: int) -> None:
+        self.memory = self._memory(pages)
+        if self.device.type != "cuda":
+            return
+        shapes = graph_shapes(self._max_sequences, self._token_budget)
+        size = max(map(staging.staged_size, shapes))
+        self._graph_input = torch.zeros(size, dtype=torch.int32, device=self.device)
+        self._graph_output = torch.empty(
+            (max(shape.tokens for shape in shapes), self._model.hidden_size),
+            dtype=self.geometry.dtype,
+            device=self.device,
+        )
+
+        def forward(shape: BatchShape) -> Tensor:
+            if not torch.cuda.is_current_stream_capturing():
+                self._load_graph_input(self._padding(shape))
+            return self._forward(self._graph_input, shape)
+
+        self._graphs.capture(shapes, forward, self._graph_output)
+
+    def launch(self, plan: Plan) -> _Step:
+        tokens = len(plan.decodes) + sum(chunk.end - chunk.start for chunk in plan.prefills)
+        needed = BatchShape(tokens, len(plan.decodes), len(plan.prefills))
+        graph = self._graphs.fitting(needed)
+        start = Moment(self.device)
+        staged = staging.stage(plan, graph or needed, self.geometry.block_size, self._sample_of)
+        if (updates := staging.table_updates(plan, self.memory)) is not None:
+            places, pages = to_device(updates, self.device)
+            self.memory.tables[places] = pages
+        if graph:
+            self._load_graph_input(staged)
+            self._graphs.replay(graph)
+            hidden = self._graph_output
+        else:
+            hidden = self._forward(to_device(staged, self.device), needed)
+
+        rows, scores = list(range(len(plan.decodes))), {}
+        first = len(rows)
+        for chunk in plan.prefills:
+            if chunk.sequence.sampling.score_prompt and not chunk.sequence.output_tokens:
+                scores[chunk.sequence] = self._score(chunk, hidden[first:])
+            first += chunk.end - chunk.start
+            rows += [first - 1] * chunk.samples
+        chunks = [*plan.decodes, *(chunk for chunk in plan.prefills if chunk.samples)]
+        self._sample_of = {chunk.sequence: index for index, chunk in enumerate(chunks)}
+        sampled = logprobs = None
+        if chunks:
+            chosen = to_device(np.array(rows), self.device) if plan.prefills else slice(len(rows))
+            sampled, logprobs = self._sample(chunks, hidden[chosen])
+        previous_end, self._last_end = self._last_end, Moment(self.device)
+        return _Step(sampled, logprobs, scores, previous_end, start, self._last_end)
+
+    def _memory(self, pages: int) -> Memory:
+        row_pages = -(-self._max_model_len // self.geometry.block_size)
+        return Memory(self.geometry, pages, self._max_sequences, row_pages, self.device)
+
+    def _padding(self, shape: BatchShape) -> staging.Ints:
+        return staging.stage(Plan([], [], {}), shape, self.geometry.block_size, {})
+
+    def _load_graph_input(self, staged: staging.Ints) -> None:
+        self._graph_input[: len(staged)].copy_(pinned(staged, self.device), non_blocking=True)
+
+    def _forward(self, staged: Tensor, shape: BatchShape) -> Tensor:
+        batch = Batch(self.memory, *staging.tables_in(staged, shape))
+        ids = batch.token_ids
+        if self.overlaps and shape.decodes:
+            ids = torch.where(ids < 0, self._samples.index_select(0, (~ids).clamp_(min=0)), ids)
+        return self._model.forward(ids, batch)
+
+    def _sample(self, chunks: list[Chunk], hidden: Tensor) -> tuple[Tensor, PendingLogprobs | None]:
+        logits = self._model.logits(hidden)
+        rules = [chunk.sequence.sampling for chunk in chunks]
+        tokens = sample(logits, rules, [chunk.end for chunk in chunks], self._model.weights.kernels)
+        self._samples[: len(chunks)] = tokens
+        asked = [rule.logprobs for rule in rules if rule.logprobs is not None]
+        return to_host(tokens), PendingLogprobs(logits, tokens, max(asked)) if asked else None
+
+    def _score(self, chunk: Chunk, hidden: Tensor) -> list[PendingLogprobs]:
+        """Each position scores the prompt's next token. A preempted request repeats none."""
+        sequence, parts = chunk.sequence, []
+        end = min(chunk.end, sequence.prompt_tokens - 1)
+        for first in range(max(chunk.start, len(sequence.prompt_logprobs)), end, _SCORED_AT_ONCE):
+            last = min(first + _SCORED_AT_ONCE, end)
+            logits = self._model.logits(hidden[first - chunk.start : last - chunk.start])
+            targets = to_device(np.int64(sequence.tokens[first + 1 : last + 1]), self.device)
+            parts.append(PendingLogprobs(logits, targets, sequence.sampling.logprobs or 0))
+        return parts

@@ -1,0 +1,104 @@
+"""Which tokens each step computes. It touches no tensor and no clock.
+
+There is no prefill or decode phase: in arrival order, each request's computed tokens catch up
+with its known ones, under one token budget. When memory runs out, the youngest request yields.
+"""
+
+from collections import deque
+
+from breakeven_engine.cache import PrefixCache
+from breakeven_engine.sequence import Chunk, Plan, Sequence
+
+
+class Scheduler:
+    def __init__(self, cache: PrefixCache, max_sequences: int, token_budget: int) -> None:
+        self.cache = cache
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+        self.preemptions = 0
+        self._token_budget = token_budget
+        self._free_rows = list(range(min(max_sequences, token_budget)))
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+
+    def set_caching(self, enabled: bool) -> None:
+        self.cache.switch(enabled, [*self.running, *self.waiting])
+
+    def plan(self) -> Plan | None:
+        plan = Plan([], [], {})
+        preemptions = self.preemptions
+        budget = self._token_budget
+        for sequence in self.running:  # preemption shortens this list from its end
+            if sequence.output_tokens + sequence.pending >= sequence.sampling.max_tokens:
+                continue
+            if budget and self._make_room(sequence):
+                budget -= self._advance(plan, sequence, budget, sequence.slot)
+
+        while budget and self.waiting and self._free_rows and self.preemptions == preemptions:
+            follower = self.waiting[1] if len(self.waiting) > 1 else None
+            source_slot = self.cache.admit(self.waiting[0], follower)
+            if source_slot is None:
+                break
+            sequence = self.waiting.popleft()
+            sequence.row = self._free_rows.pop()
+            if sequence.cached_tokens is None:
+                sequence.cached_tokens = sequence.computed
+            self.running.append(sequence)
+            budget -= self._advance(plan, sequence, budget, source_slot)
+
+        self.cache.save_states(plan.decodes, plan.prefills)
+        plan.new_slots, self.cache.pool.new_slots = self.cache.pool.new_slots, {}
+        return plan if plan.decodes or plan.prefills else None
+
+    def record(self, sequence: Sequence, token: int) -> str | None:
+        """Takes a sampled token. Returns the finish reason if it is the last."""
+        sequence.pending -= 1
+        sequence.tokens.append(token)
+        if token in sequence.sampling.stop_tokens:
+            reason = "stop"
+        elif sequence.output_tokens >= sequence.sampling.max_tokens:
+            reason = "length"
+        else:
+            return None
+        self.finish(sequence, keep=True)
+        return reason
+
+    def finish(self, sequence: Sequence, *, keep: bool) -> None:
+        sequence.finished = True
+        if sequence.row < 0:
+            self.waiting.remove(sequence)
+        else:
+            self.running.remove(sequence)
+            self._release(sequence, keep=keep)
+
+    def _make_room(self, sequence: Sequence) -> bool:
+        while not self.cache.grow(sequence, len(sequence.tokens) + sequence.pending):
+            youngest = self.running.pop()
+            self._release(youngest, keep=True)
+            self.waiting.appendleft(youngest)
+            self.preemptions += 1
+            if youngest is sequence:
+                return False
+        return True
+
+    def _advance(self, plan: Plan, sequence: Sequence, budget: int, source_slot: int) -> int:
+        start, known = sequence.computed, len(sequence.tokens) + sequence.pending
+        end = sequence.computed = min(known, start + budget)
+        samples = end == known
+        # A decode has a state of its own to go on from; a resumed request borrows one.
+        decodes = start >= sequence.prompt_tokens and known - start == 1
+        decodes = decodes and source_slot == sequence.slot
+        chunk = Chunk(sequence, start, end, samples, source_slot)
+        sequence.pending += samples
+        if decodes:
+            plan.decodes.append(chunk)
+        else:
+            plan.prefills.append(chunk)
+            self.cache.publish(sequence, end)
+        return end - start
+
+    def _release(self, sequence: Sequence, *, keep: bool) -> None:
+        self.cache.release(sequence, keep=keep)
+        self._free_rows.append(sequence.row)
+        sequence.row = -1

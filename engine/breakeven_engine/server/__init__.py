@@ -1,0 +1,1 @@
+"""The engine's HTTP side: requests in, text out. It imports no torch."""
