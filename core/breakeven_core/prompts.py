@@ -1,17 +1,24 @@
 """Request body → prompt tokens. Routers and engines run this same code, so their hashes agree."""
 
-import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jinja2
+import msgspec
 
 from breakeven_core.errors import ModelError, RequestError
 from breakeven_core.hashing import Tokens, as_tokens
+from breakeven_core.segments import SegmentEncoder
 
 Body = dict[str, Any]
+
+# Tokenizing takes about a hundred times the text's size in memory. So a text that looks too long
+# for the model is first counted a slice at a time, which stops as soon as the answer is known.
+_SLICE_CHARS = 1 << 17
+_USUAL_CHARS_PER_TOKEN = 5
+_TOKENS_PER_CUT = 64  # more than a cut between slices can add
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,12 +44,17 @@ class Prompter:
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
         self.eos_token_id: int | None = self._template.eos_token_id
+        self._segments = SegmentEncoder(
+            self.tokenizer, f"{self._template.chat_template} {self._template.eos_token}"
+        )
 
-    def completion(self, body: Body) -> Prompt:
+    def completion(self, body: Body, *, max_tokens: int | None = None) -> Prompt:
+        """A text far over `max_tokens` is refused early. The exact check is the caller's."""
         prompt = body.get("prompt")
         if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
             prompt = prompt[0]
         if isinstance(prompt, str):
+            self._refuse_huge(prompt, max_tokens)
             return Prompt(self._encode(prompt, special=True))
         if isinstance(prompt, list):
             try:
@@ -51,25 +63,43 @@ class Prompter:
                 pass
         raise RequestError("prompt must be one string or one list of token ids", param="prompt")
 
-    def chat(self, body: Body, *, resume_points: bool = False) -> Prompt:
+    def chat(
+        self,
+        body: Body,
+        *,
+        resume_points: bool = False,
+        max_tokens: int | None = None,
+        salt: str = "",
+    ) -> Prompt:
         """Resume points cost two more renderings, and only hybrid models need them."""
         messages = body.get("messages")
         if not isinstance(messages, list) or not messages:
             raise RequestError("messages must be a list with a message in it", param="messages")
         messages = [_for_template(message, index) for index, message in enumerate(messages)]
         text = self._render(body, messages, header=True)
-        tokens = self._encode(text)
+        self._refuse_huge(text, max_tokens)
+        tokens = self._segments.encode(text, salt)
         if not resume_points:
             return Prompt(tokens)
         header = text[_shared_length(text, self._render(body, messages, header=False)) :]
         before_header = len(tokens) - len(self._encode(header))
-        return Prompt(tokens, (self._system_tokens(body, messages, text), before_header))
+        system = self._segments.encode(self._system_text(body, messages, text), salt)
+        return Prompt(tokens, (len(system), before_header))
 
-    def _system_tokens(self, body: Body, messages: list[Body], text: str) -> int:
-        """The length of what every conversation with this system prompt and these tools shares."""
+    def _system_text(self, body: Body, messages: list[Body], text: str) -> str:
+        """What every conversation with this system prompt and these tools shares."""
         system = messages[:1] if messages[0]["role"] in ("system", "developer") else []
         other = self._render(body, [*system, {"role": "user", "content": "\x1f"}], header=False)
-        return len(self._encode(text[: _shared_length(text, other)]))
+        return text[: _shared_length(text, other)]
+
+    def _refuse_huge(self, text: str, max_tokens: int | None) -> None:
+        if max_tokens is None or len(text) < _SLICE_CHARS + max_tokens * _USUAL_CHARS_PER_TOKEN:
+            return
+        at_least = 0
+        for start in range(0, len(text), _SLICE_CHARS):
+            at_least += len(self._encode(text[start : start + _SLICE_CHARS])) - _TOKENS_PER_CUT
+            if at_least > max_tokens:
+                raise too_long(at_least, max_tokens)
 
     def _render(self, body: Body, messages: list[Body], *, header: bool) -> str:
         if not self._template.chat_template:
@@ -78,7 +108,7 @@ class Prompter:
             text = self._template.apply_chat_template(
                 messages, tools=body.get("tools"), add_generation_prompt=header, tokenize=False
             )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
+        except (jinja2.TemplateError, TypeError, ValueError, RecursionError) as error:
             raise RequestError(
                 f"the model's chat template refused these messages: {error}", param="messages"
             ) from error
@@ -89,6 +119,14 @@ class Prompter:
         return as_tokens(
             self.tokenizer.encode_batch_fast([text], add_special_tokens=special)[0].ids
         )
+
+
+def too_long(prompt_tokens: int, max_tokens: int) -> RequestError:
+    return RequestError(
+        f"the prompt has at least {prompt_tokens} tokens, but this model's maximum context length "
+        f"is {max_tokens} tokens, the reply included: shorten the prompt",
+        code="context_length_exceeded",
+    )
 
 
 def _shared_length(one: str, other: str) -> int:
@@ -106,7 +144,7 @@ def _for_template(message: object, index: int) -> Body:
     if calls := shaped.pop("tool_calls", None):
         try:
             shaped["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
-        except (TypeError, KeyError, ValueError, AttributeError, RecursionError):
+        except (TypeError, KeyError, msgspec.DecodeError, AttributeError, RecursionError):
             raise RequestError(
                 f"{where}.tool_calls must list functions whose arguments are JSON", param=where
             ) from None
@@ -126,5 +164,5 @@ def _text_of(content: object, where: str) -> str:
 def _with_parsed_arguments(call: Body) -> Body:
     arguments = call["function"].get("arguments") or {}
     if isinstance(arguments, str):
-        arguments = json.loads(arguments)
+        arguments = msgspec.json.decode(arguments)
     return {**call, "function": {**call["function"], "arguments": arguments}}

@@ -43,6 +43,8 @@ class Receipt(msgspec.Struct):
     cached_tokens: int
     output: bytes
     """The generated ids. The engine caches the whole blocks of prompt + output[:-1]."""
+    first_token_seconds: float | None = None
+    """From the request's arrival at the engine. A router cannot see this in a whole reply."""
 
 
 class CacheLayout(msgspec.Struct, frozen=True):

@@ -6,8 +6,10 @@ import errno
 import hmac
 import ipaddress
 import logging
+import resource
 import signal
 import socket
+from codecs import BOM_UTF8
 from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
@@ -26,6 +28,10 @@ OPEN_PATHS = frozenset({"/healthz", "/readyz", "/metrics"})
 
 def listen(host: str, port: int) -> socket.socket:
     """Binds at once, so that a taken port is reported before any slow start-up."""
+    # Each stream holds a socket or two, and the usual soft limit is only 1,024.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server(
@@ -48,16 +54,30 @@ def require_secret_beyond_loopback(host: str, has_secret: bool, variable: str) -
         raise ConfigError(f"--host {host} is open to other machines: set {variable} first")
 
 
+def bearer_token(request: web.Request) -> bytes:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    return token.strip().encode(errors="surrogateescape") if scheme.lower() == "bearer" else b""
+
+
 def bears(request: web.Request, secret: str) -> bool:
     """Whether the request's bearer token is `secret`, in constant time."""
-    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-    offered = token.strip().encode(errors="surrogateescape")
-    return scheme.lower() == "bearer" and hmac.compare_digest(offered, secret.encode())
+    return hmac.compare_digest(bearer_token(request), secret.encode())
+
+
+async def read_body(request: web.Request) -> bytes:
+    """Refuses a body that declares itself too large without reading it."""
+    if (request.content_length or 0) > request.client_max_size:
+        raise web.HTTPRequestEntityTooLarge(request.client_max_size, request.content_length or 0)
+    try:
+        return await request.read()
+    except web.RequestPayloadError:
+        raise RequestError("the body does not match its length or encoding headers") from None
 
 
 def parse_body(data: bytes | memoryview) -> dict[str, Any]:
+    """Editors and shells on Windows start a file with a byte-order mark, which is let through."""
     try:
-        return msgspec.json.decode(data, type=dict[str, Any])
+        return msgspec.json.decode(data[3:] if data[:3] == BOM_UTF8 else data, type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         cause = error.reason if isinstance(error, UnicodeDecodeError) else error
         raise RequestError(f"the body must be a JSON object in UTF-8: {cause}") from None
@@ -121,8 +141,10 @@ async def serving(
     app: web.Application, listener: socket.socket, *, drain_seconds: float
 ) -> AsyncIterator[None]:
     """Serves while the block runs, then gives open requests `drain_seconds` to finish."""
+    # aiohttp waits for its timeout twice over, and takes zero to mean for ever.
+    timeout = max(drain_seconds / 2, 0.001)
     runner = web.AppRunner(
-        app, handler_cancellation=True, access_log=None, shutdown_timeout=drain_seconds
+        app, handler_cancellation=True, access_log=None, shutdown_timeout=timeout
     )
     await runner.setup()
     try:

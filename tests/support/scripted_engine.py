@@ -198,7 +198,7 @@ class ScriptedEngine:
         handoff = None
         if length < len(data):
             handoff = msgspec.msgpack.decode(data[length:], type=protocol.Handoff)
-        seen = Seen(serving.parse_body(data[:length]), dict(request.headers), handoff)
+        seen = Seen(serving.parse_body(data[:length]), request.headers, handoff)
         self.seen.append(seen)
         self.running += 1
         try:

@@ -1,0 +1,81 @@
+"""`breakeven router`."""
+
+import asyncio
+import logging
+import os
+import socket
+from pathlib import Path
+from typing import Annotated
+
+import uvloop
+from aiohttp import web
+from typer import Option
+
+from breakeven_core import serving
+from breakeven_core.errors import ConfigError
+from breakeven_core.hub import model_folder
+from breakeven_core.prompts import Prompter
+from breakeven_core.protocol import API_KEY_VARIABLE, ENGINE_TOKEN_VARIABLE
+from breakeven_router import discovery
+from breakeven_router.app import create_app
+from breakeven_router.keys import ApiKeys
+from breakeven_router.route import Route
+
+log = logging.getLogger(__name__)
+
+
+def run(
+    model: Annotated[str, Option(help="The Hub id or folder whose tokenizer the engines use.")],
+    revision: Annotated[str | None, Option(help="The Hub branch, tag or commit.")] = None,
+    served_model_name: Annotated[
+        list[str] | None, Option(help="What clients put in `model`. By default, --model.")
+    ] = None,
+    engine: Annotated[list[str] | None, Option(help="An engine's URL. Repeat it.")] = None,
+    engine_dns: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="A name whose addresses are all engines.")
+    ] = None,
+    api_keys_dir: Annotated[
+        Path | None, Option(help="A folder with one file of API keys for each tenant.")
+    ] = None,
+    host: Annotated[str, Option(help="Beyond loopback, it needs an API key.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535)] = 8000,
+    stall_seconds: Annotated[
+        float, Option(min=0.1, help="How long a request may go without progress.")
+    ] = 60,
+    drain_seconds: Annotated[
+        float, Option(min=0, help="How long open requests may take after SIGTERM.")
+    ] = 60,
+) -> None:
+    """Run one router in front of engines, which may come and go."""
+    fixed = [discovery.engine_url(url) for url in engine or []]
+    dns = discovery.host_and_port(engine_dns) if engine_dns else None
+    if not fixed and not dns:
+        raise ConfigError("the router needs engines: give --engine URL or --engine-dns HOST:PORT")
+    keys = ApiKeys(os.environ.get(API_KEY_VARIABLE), api_keys_dir)
+    serving.require_secret_beyond_loopback(host, keys.required, API_KEY_VARIABLE)
+    with serving.listen(host, port) as listener:
+        prompter = Prompter(model_folder(model, revision))
+        route = Route(served_model_name or [model], prompter, stall_seconds=stall_seconds)
+        route.set_engines(fixed)
+        app = create_app([route], keys, os.environ.get(ENGINE_TOKEN_VARIABLE))
+        uvloop.run(_serve(app, listener, route, dns, drain_seconds))
+
+
+async def _serve(
+    app: web.Application,
+    listener: socket.socket,
+    route: Route,
+    dns: tuple[str, int] | None,
+    drain_seconds: float,
+) -> None:
+    stop = serving.stop_requested()
+    # Discovery outlasts the drain, in which open requests may still need another engine.
+    follower = dns and asyncio.create_task(
+        discovery.follow_dns(*dns, list(route.links), route.set_engines)
+    )
+    async with serving.serving(app, listener, drain_seconds=drain_seconds):
+        log.info("routing %s on %s port %d", route.names[0], *listener.getsockname()[:2])
+        await stop.wait()
+        log.info("draining %d open requests", route.metrics.open_requests)
+    if follower:
+        follower.cancel()

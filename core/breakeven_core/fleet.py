@@ -1,0 +1,179 @@
+"""A router's books on one model's engines: what each has cached, and what it has been given.
+
+There is no I/O and no clock here, so the simulator runs the same code as the router.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from zlib import crc32
+
+from breakeven_core.cost import CostModel
+from breakeven_core.hashing import checkpoint_key
+from breakeven_core.index import EngineIndex, Match
+from breakeven_core.placement import Candidate, choose, mean_cost
+from breakeven_core.protocol import CacheEvent, CacheLayout, EngineState
+from breakeven_core.reuse import planned_checkpoints, reusable_blocks
+
+_FIRST_GUESS_OF_OUTPUT = 128.0
+_OUTPUT_SMOOTHING = 0.05
+_REPRICE_SECONDS = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """A request, as placement sees it. One that could not be tokenized has no tokens."""
+
+    prompt_tokens: int
+    keys: Callable[[CacheLayout], Sequence[int]]
+    """The keys of its whole blocks, as an engine with that layout hashes them."""
+    resume_points: tuple[int, ...] = ()
+    max_output_tokens: int | None = None
+
+
+class Replica:
+    """One engine. Its load is this router's own requests, plus what it reports beyond those."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.index = EngineIndex()
+        self.open_requests = 0
+        self._seed = crc32(name.encode())
+        self._open_tokens = 0
+        self._recent_peak = self._earlier_peak = 0
+        self._other_requests = 0
+        self._other_tokens = 0.0
+        self._prefill_ends = 0.0
+
+    @property
+    def state(self) -> EngineState:
+        assert self.index.state is not None, "a replica is used only after its first snapshot"
+        return self.index.state
+
+    def apply(self, event: CacheEvent, now: float) -> bool:
+        """False if events were missed, as for `EngineIndex.apply`."""
+        if not self.index.apply(event):
+            return False
+        load = event.state.load
+        # The report is a little old, so it may count requests of ours that have ended since.
+        ours = max(self._recent_peak, self._earlier_peak)
+        self._earlier_peak, self._recent_peak = self._recent_peak, self.open_requests
+        self._other_requests = max(0, load.running + load.waiting - ours)
+        self._other_tokens = self._other_requests * load.context_tokens / max(1, load.running)
+        self._prefill_ends = now + load.prefill_seconds
+        return True
+
+    def candidate(self, match: Match, prompt_mark: int, now: float) -> Candidate:
+        requests = self.open_requests + self._other_requests
+        return Candidate(
+            match.resumed * self.state.layout.block_size,
+            requests,
+            self._open_tokens + self._other_tokens,
+            max(0.0, self._prefill_ends - now) if requests else 0.0,
+            hash((self._seed, prompt_mark)),
+        )
+
+    def take(self, prompt_tokens: int, prefill_seconds: float, now: float) -> None:
+        busy = self.open_requests or self._other_requests
+        self._prefill_ends = (max(now, self._prefill_ends) if busy else now) + prefill_seconds
+        self.open_requests += 1
+        self._open_tokens += prompt_tokens
+        self._recent_peak = max(self._recent_peak, self.open_requests)
+
+    def release(self, prompt_tokens: int) -> None:
+        self.open_requests -= 1
+        self._open_tokens -= prompt_tokens
+
+
+@dataclass(slots=True)
+class Booking:
+    """A request's place on an engine. End it with `Fleet.finish` or `Fleet.cancel`."""
+
+    job: Job
+    replica: Replica
+    layout: CacheLayout
+    predicted_tokens: int
+    confirmed_tokens: int
+    """The part of the predicted hit that the engine's own events vouch for."""
+    promised: list[int]
+    open: bool = True
+
+
+class Fleet:
+    def __init__(self) -> None:
+        self._output_tokens = _FIRST_GUESS_OF_OUTPUT
+        self._cost: CostModel | None = None
+        self._priced_at = 0.0
+
+    def book(self, job: Job, replicas: Sequence[Replica], now: float) -> Booking:
+        """Picks one of `replicas`, and counts the request's load and blocks there at once."""
+        matches = [_match(job, replica) for replica in replicas]
+        mark = _mark(job, replicas, matches)
+        candidates = [
+            replica.candidate(match, mark, now)
+            for replica, match in zip(replicas, matches, strict=True)
+        ]
+        cost = self._prices(replicas, now)
+        output_tokens = min(self._output_tokens, job.max_output_tokens or self._output_tokens)
+        best = choose(candidates, job.prompt_tokens, output_tokens, cost)
+
+        replica, predicted = replicas[best], candidates[best].cached_tokens
+        layout = replica.state.layout
+        confirmed = _match(job, replica, promised=False)
+        promised = []
+        if replica.state.caching:
+            keys = job.keys(layout)
+            promised = [*keys[confirmed.matched :], *_checkpoints(job, layout, matches[best])]
+        replica.index.promise(promised)
+        replica.take(job.prompt_tokens, cost.prefill(predicted, job.prompt_tokens), now)
+        confirmed_tokens = confirmed.resumed * layout.block_size
+        return Booking(job, replica, layout, predicted, confirmed_tokens, promised)
+
+    def finish(self, booking: Booking, keys: Sequence[int], output_tokens: int) -> None:
+        """`keys` are those of the prompt and its reply together."""
+        self._output_tokens += _OUTPUT_SMOOTHING * (output_tokens - self._output_tokens)
+        replica, layout = booking.replica, booking.layout
+        replica.release(booking.job.prompt_tokens)
+        booking.open = False
+        reply = []
+        if keys and replica.state.caching:
+            reply = list(keys[booking.job.prompt_tokens // layout.block_size :])
+            if layout.checkpoint_blocks:
+                reply.append(checkpoint_key(keys[-1]))
+        replica.index.promise(reply)
+        replica.index.hand_over(booking.promised + reply)
+
+    def cancel(self, booking: Booking) -> None:
+        """Does nothing to a booking that has ended."""
+        if booking.open:
+            booking.open = False
+            booking.replica.release(booking.job.prompt_tokens)
+            booking.replica.index.withdraw(booking.promised)
+
+    def _prices(self, replicas: Sequence[Replica], now: float) -> CostModel:
+        if self._cost is None or now - self._priced_at > _REPRICE_SECONDS:
+            self._cost = mean_cost([replica.state.cost for replica in replicas])
+            self._priced_at = now
+        return self._cost
+
+
+def _match(job: Job, replica: Replica, *, promised: bool = True) -> Match:
+    state = replica.state
+    if not job.prompt_tokens or not state.caching:
+        return Match()
+    blocks = reusable_blocks(job.prompt_tokens, state.layout.block_size)
+    return replica.index.match(job.keys(state.layout), blocks, promised=promised)
+
+
+def _mark(job: Job, replicas: Sequence[Replica], matches: Sequence[Match]) -> int:
+    """The first block that no engine has. Prompts that share it will want the same engine."""
+    deepest = max(matches)
+    keys = job.keys(replicas[matches.index(deepest)].state.layout)
+    return keys[min(deepest.matched, len(keys) - 1)] if keys else job.prompt_tokens
+
+
+def _checkpoints(job: Job, layout: CacheLayout, match: Match) -> list[int]:
+    if not layout.checkpoint_blocks:
+        return []
+    keys = job.keys(layout)
+    places = planned_checkpoints(job.prompt_tokens, job.resume_points, layout.block_size, *match)
+    return [checkpoint_key(keys[place - 1]) for place in places]

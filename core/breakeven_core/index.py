@@ -1,0 +1,83 @@
+"""What one engine has cached, as far as a router can know.
+
+The engine's events say what it *holds*. They come too late for a burst on a new prefix, or for a
+turn that follows a reply at once, so a routed request also *promises* the blocks it will store.
+"""
+
+from bisect import bisect_left
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from breakeven_core.protocol import CacheEvent, EngineState
+from breakeven_core.reuse import resumable_blocks
+
+# When a reply ends, one event made before it may be on its way. The next one has its blocks.
+_EVENTS_TO_CONFIRM = 2
+
+
+class Match(NamedTuple):
+    matched: int = 0
+    """Leading blocks whose KV is cached."""
+    resumed: int = 0
+    """How many of them a prefill can skip. For a hybrid model, up to the deepest checkpoint."""
+
+
+class EngineIndex:
+    def __init__(self) -> None:
+        self.state: EngineState | None = None
+        self._sequence = 0
+        self._held: set[int] = set()
+        self._promised: Counter[int] = Counter()
+        self._expiring: deque[list[int]] = deque([] for _ in range(_EVENTS_TO_CONFIRM))
+
+    def __len__(self) -> int:
+        return len(self._held)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._held or key in self._promised
+
+    def apply(self, event: CacheEvent) -> bool:
+        """False, with nothing changed, if events were missed: the caller must get a snapshot."""
+        same_boot = self.state is not None and self.state.boot_id == event.state.boot_id
+        if not event.snapshot and not (same_boot and event.sequence == self._sequence + 1):
+            return False
+        if event.snapshot or not event.state.caching:
+            self._held = set()
+        if event.state.caching:
+            self._held.difference_update(event.removed)
+            self._held.update(event.stored)
+        # A snapshot settles every finished request, and so does the death of their engine.
+        for _ in range(_EVENTS_TO_CONFIRM if event.snapshot else 1):
+            self.withdraw(self._expiring.popleft())
+            self._expiring.append([])
+        self.state, self._sequence = event.state, event.sequence
+        return True
+
+    def match(self, keys: Sequence[int], blocks: int, *, promised: bool = True) -> Match:
+        """How much of the first `blocks` of a prompt's `keys` would hit."""
+        if self.state is None or not self.state.caching:
+            return Match()
+        held = self._held
+        extra = self._promised if promised else ()
+        # A cache evicts leaves first, so what it has of a prompt is a prefix, found by bisection.
+        matched = bisect_left(
+            keys, True, hi=blocks, key=lambda key: key not in held and key not in extra
+        )
+        if not self.state.layout.checkpoint_blocks:
+            return Match(matched, matched)
+        return Match(matched, resumable_blocks(keys, matched, self if promised else held))
+
+    def promise(self, keys: Iterable[int]) -> None:
+        """Credits `keys` until they are passed to `withdraw` or `hand_over`."""
+        self._promised.update(keys)
+
+    def withdraw(self, keys: Iterable[int]) -> None:
+        promised = self._promised
+        for key in keys:
+            if (count := promised.pop(key)) > 1:
+                promised[key] = count - 1
+
+    def hand_over(self, keys: Iterable[int]) -> None:
+        """Ends a promise that was kept, once the engine's events have had time to say so."""
+        self._expiring[-1].extend(keys)

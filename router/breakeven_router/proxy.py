@@ -1,0 +1,149 @@
+"""The path of a request: tokenize, pick an engine, relay the reply, and try again if need be."""
+
+import asyncio
+import logging
+import time
+import uuid
+
+import aiohttp
+from aiohttp import web
+
+from breakeven_core.errors import RequestError
+from breakeven_core.fleet import Booking
+from breakeven_core.hashing import as_tokens
+from breakeven_core.prompts import Body
+from breakeven_core.protocol import ENGINE_HEADER, HANDOFF_HEADER, Receipt, ServedRequest
+from breakeven_router.keys import Tenant
+from breakeven_router.link import EngineLink
+from breakeven_router.relay import EngineFailure, Relay
+from breakeven_router.route import Route
+from breakeven_router.tokenizing import HashedPrompt, hash_request
+
+log = logging.getLogger(__name__)
+
+REQUEST_ID_HEADER = "x-request-id"
+# A request that crashes engines must not be handed to every one of them.
+_MAX_FAILURES = 3
+_CLIENT_CLOSED = 499
+
+
+class Exchange:
+    """One client request, from its parsed body to the end of its reply."""
+
+    def __init__(self, request: web.Request, route: Route, session: aiohttp.ClientSession) -> None:
+        self._request = request
+        self._route = route
+        self._session = session
+        self._arrived = time.monotonic()
+        self._status: int | None = None
+        given = request.headers.get(REQUEST_ID_HEADER, "")
+        usable = 0 < len(given) <= 200 and given.isascii() and given.isprintable()
+        self._id = given if usable else uuid.uuid4().hex
+
+    async def serve(self, data: bytes, body: Body, tenant: Tenant) -> web.StreamResponse:
+        metrics, status = self._route.metrics, 500
+        metrics.open_requests += 1
+        try:
+            response = await self._forward(data, await self._hash(body, tenant, len(data)))
+            status = response.status
+            return response
+        except RequestError as error:
+            status = error.status
+            raise
+        except (asyncio.CancelledError, ConnectionError):
+            status = _CLIENT_CLOSED
+            raise
+        finally:
+            metrics.open_requests -= 1
+            metrics.count_request(self._status or status)
+
+    async def _hash(self, body: Body, tenant: Tenant, body_bytes: int) -> HashedPrompt:
+        salt = tenant.salt(body.get("cache_salt"))
+        links = await self._route.ready_links(self._arrived + self._route.wait_seconds)
+        prompt = await hash_request(
+            self._route.prompter,
+            body,
+            chat=self._request.path == "/v1/chat/completions",
+            salt=salt,
+            body_bytes=body_bytes,
+            engines=[link.replica.state for link in links],
+        )
+        if not prompt.tokens:
+            self._route.metrics.unhashed.inc()
+        return prompt
+
+    async def _forward(self, data: bytes, prompt: HashedPrompt) -> web.StreamResponse:
+        route = self._route
+        payload = data + prompt.handoff()
+        # None of the client's headers goes on: not its key, and not a handoff of its own.
+        headers = {HANDOFF_HEADER: str(len(data)), REQUEST_ID_HEADER: self._id}
+        failed: set[EngineLink] = set()
+        deadline = time.monotonic() + route.wait_seconds
+        while True:
+            link, booking = route.book(prompt.job(), await route.ready_links(deadline, failed))
+            relay = self._relay(link, booking, prompt)
+            try:
+                return await relay.run(self._session, payload, headers)
+            except EngineFailure as caught:
+                failure = caught
+            finally:
+                route.fleet.cancel(booking)
+
+            link.suspend(str(failure))
+            if failure.reason != "refused":
+                log.warning("request %s: engine %s %s", self._id, link.url, failure)
+                failed.add(link)
+                deadline = time.monotonic() + route.wait_seconds
+            if relay.stream:
+                self._status = failure.for_client().status
+                return await relay.end_with(failure.for_client())
+            if len(failed) == _MAX_FAILURES or (failed and failed >= set(route.links.values())):
+                raise failure.for_client()
+            if time.monotonic() > deadline:
+                raise route.unavailable()
+            route.metrics.count_retry(failure.reason)
+
+    def _relay(self, link: EngineLink, booking: Booking, prompt: HashedPrompt) -> Relay:
+        sent = time.monotonic()
+
+        def settle(receipt: Receipt) -> None:
+            if receipt.first_token_seconds is None:
+                first_token_at = relay.first_byte_at or time.monotonic()
+            else:
+                first_token_at = sent + receipt.first_token_seconds
+            self._settle(link, booking, prompt, receipt, first_token_at)
+
+        headers = {ENGINE_HEADER: link.url, REQUEST_ID_HEADER: self._id}
+        relay = Relay(self._request, link, headers, self._route.stall_seconds, settle)
+        return relay
+
+    def _settle(
+        self,
+        link: EngineLink,
+        booking: Booking,
+        prompt: HashedPrompt,
+        receipt: Receipt,
+        first_token_at: float,
+    ) -> None:
+        route, self._status = self._route, 200
+        if not prompt.tokens:  # it says nothing about hits, so it must not count as a miss
+            return
+        output = as_tokens(receipt.output)
+        keys = prompt.keys_with_reply(booking.layout, output)
+        route.fleet.finish(booking, keys, len(output))
+        if receipt.cached_tokens < booking.confirmed_tokens:
+            link.doubt()
+        seconds = time.monotonic() - self._arrived
+        served = ServedRequest(
+            prompt_tokens=receipt.prompt_tokens,
+            output_tokens=len(output),
+            cached_tokens=receipt.cached_tokens,
+            keys=keys.tobytes(),
+            resume_points=prompt.resume_points,
+            engine=link.url,
+            started_ago=seconds,
+            first_token_seconds=first_token_at - self._arrived,
+            seconds=seconds,
+        )
+        route.traffic.add(served)
+        route.metrics.count_served(served, booking.predicted_tokens)

@@ -1,0 +1,155 @@
+"""One attempt at a request on one engine. The reply passes through unparsed."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Mapping
+
+import aiohttp
+import msgspec
+from aiohttp import web
+
+from breakeven_core.errors import RequestError
+from breakeven_core.protocol import RECEIPT_MARK, Receipt
+from breakeven_core.serving import server_sent_event
+from breakeven_router.link import EngineLink
+
+_EVENT_END = b"\n\n"
+_STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_decode_receipt = msgspec.msgpack.Decoder(Receipt).decode
+
+
+class EngineFailure(Exception):
+    """The engine gave no usable answer. The message completes "engine URL ..."."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+        """`refused` if the request never ran there; else `error`, `broken` or `stalled`."""
+
+    def for_client(self) -> RequestError:
+        status = 504 if self.reason == "stalled" else 502
+        return RequestError(f"the engine {self}", status=status, code=f"engine_{self.reason}")
+
+
+class Relay:
+    def __init__(
+        self,
+        request: web.Request,
+        link: EngineLink,
+        reply_headers: Mapping[str, str],
+        stall_seconds: float,
+        on_receipt: Callable[[Receipt], None],
+    ) -> None:
+        self.stream: web.StreamResponse | None = None
+        """Set once the client has been sent a byte, after which there can be no retry."""
+        self.first_byte_at: float | None = None
+        self._request = request
+        self._link = link
+        self._reply_headers = reply_headers
+        self._stall_seconds = stall_seconds
+        self._on_receipt = on_receipt
+        self._heard_at = time.monotonic()
+        self._writing = False
+
+    async def run(
+        self, session: aiohttp.ClientSession, payload: bytes, headers: Mapping[str, str]
+    ) -> web.StreamResponse:
+        url = self._link.url + self._request.path
+        try:
+            async with asyncio.timeout(None) as timeout:
+                with self._watching(timeout):
+                    async with session.post(
+                        url, data=payload, headers=headers, allow_redirects=False
+                    ) as upstream:
+                        return await self._answer(upstream)
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
+            raise EngineFailure("refused", "cannot be reached") from None
+        except (aiohttp.ClientError, OSError, msgspec.DecodeError) as error:
+            if self._writing:  # the client has gone, or has stopped reading
+                if transport := self._request.transport:
+                    transport.abort()
+                raise ConnectionResetError from None
+            if isinstance(error, TimeoutError):
+                message = f"made no progress for {self._stall_seconds:g} s"
+                raise EngineFailure("stalled", message) from None
+            raise EngineFailure("broken", "broke off its reply") from None
+
+    async def end_with(self, error: RequestError) -> web.StreamResponse:
+        """OpenAI clients raise on an `error` event. A stream that just stopped would look whole."""
+        assert self.stream
+        await self.stream.write(server_sent_event(error.as_openai()))
+        return self.stream
+
+    async def _answer(self, upstream: aiohttp.ClientResponse) -> web.StreamResponse:
+        if upstream.status in (401, 503):
+            raise EngineFailure("refused", f"refuses requests with status {upstream.status}")
+        if upstream.status >= 500:
+            raise EngineFailure("error", f"failed with status {upstream.status}")
+        if upstream.status == 200 and upstream.content_type == "text/event-stream":
+            return await self._pass_stream(upstream.content)
+        body, _, receipt = (await upstream.read()).partition(RECEIPT_MARK)
+        if upstream.status == 200:
+            self._on_receipt(_decode_receipt(receipt))
+        headers = {
+            name: upstream.headers[name]
+            for name in ("Content-Type", "Retry-After")
+            if name in upstream.headers
+        }
+        return web.Response(
+            body=body, status=upstream.status, headers={**headers, **self._reply_headers}
+        )
+
+    async def _pass_stream(self, content: aiohttp.StreamReader) -> web.StreamResponse:
+        """Only whole events go out, so that an error can follow wherever the stream breaks."""
+        held = b""
+        while chunk := await content.readany():
+            self._heard_at = time.monotonic()
+            chunk = held + chunk
+            if RECEIPT_MARK in chunk:
+                events, _, receipt = chunk.partition(RECEIPT_MARK)
+                # The books close first: a client may send its next turn on the last byte.
+                self._on_receipt(_decode_receipt(receipt + await content.read()))
+                return await self._send(events, last=True)
+            before, end, held = chunk.rpartition(_EVENT_END)
+            if end:
+                await self._send(before + end)
+        raise EngineFailure("broken", "broke off its reply")
+
+    async def _send(self, events: bytes, *, last: bool = False) -> web.StreamResponse:
+        self._writing = True
+        if self.stream is None:
+            self.first_byte_at = self._heard_at
+            self.stream = web.StreamResponse(headers={**_STREAM_HEADERS, **self._reply_headers})
+            self.stream.content_type = "text/event-stream"
+            await self.stream.prepare(self._request)
+        await (self.stream.write_eof(events) if last else self.stream.write(events))
+        self._writing = False
+        return self.stream
+
+    @contextlib.contextmanager
+    def _watching(self, timeout: asyncio.Timeout) -> Iterator[None]:
+        """Fires `timeout` on a stall. One timer per period costs far less than one per chunk."""
+        loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
+
+        def check() -> None:
+            nonlocal timer
+            left = self._progressed_at() + self._stall_seconds - time.monotonic()
+            if left > 0:
+                timer = loop.call_later(left, check)
+            else:
+                timeout.reschedule(loop.time())
+
+        timer = loop.call_later(self._stall_seconds, check)
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+    def _progressed_at(self) -> float:
+        """A queued, preempted or unstreamed request is silent while its engine works on."""
+        queued = self._link.replica.state.load.waiting and not self._writing
+        if self.stream is None or queued:
+            return max(self._heard_at, self._link.progressed_at)
+        return self._heard_at
