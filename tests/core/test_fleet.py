@@ -1,0 +1,108 @@
+"""The index, the load books and placement, which `Fleet` ties together."""
+
+from itertools import takewhile
+
+import msgspec
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from breakeven_core.fleet import Fleet, Job, Replica
+from breakeven_core.index import EngineIndex
+from breakeven_core.placement import Candidate, choose, request_cap
+from breakeven_core.protocol import CacheEvent, EngineLoad
+from tests.support.scripted_engine import COST, ScriptedEngine
+
+STATE = ScriptedEngine().state
+paths = st.lists(st.integers(0, 2), min_size=1, max_size=6)
+
+
+def keys_of(path):
+    return [hash(tuple(path[: end + 1])) & ~1 for end in range(len(path))]
+
+
+def job_of(path):
+    return Job(16 * len(path) + 1, lambda layout: keys_of(path))
+
+
+def event(sequence=0, *, load=None, boot_id=STATE.boot_id, **change):
+    state = msgspec.structs.replace(STATE, boot_id=boot_id, load=load or EngineLoad())
+    return CacheEvent(sequence, state, snapshot=not sequence, **change)
+
+
+def replicas_of(count):
+    replicas = [Replica(f"engine-{number}") for number in range(count)]
+    for replica in replicas:
+        replica.apply(event(), 0)
+    return replicas
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(paths, max_size=30))
+def test_the_index_predicts_what_a_small_lru_cache_hits(prompts):
+    engine, index = ScriptedEngine(capacity_blocks=8, boot_id=STATE.boot_id), EngineIndex()
+    engine.publish_bytes = lambda data: index.apply(msgspec.msgpack.decode(data, type=CacheEvent))
+    engine.publish(snapshot=True)
+    for keys in map(keys_of, prompts):
+        hit = len(list(takewhile(engine.cache.__contains__, keys)))
+        assert index.match(keys, len(keys)) == (hit, hit)
+        engine._store(keys, [])
+
+
+def test_a_change_counts_only_in_order_and_from_the_same_boot():
+    index = EngineIndex()
+    assert not index.apply(event(1, stored=[2]))
+    assert index.apply(event(0, stored=[4]))
+    assert not index.apply(event(2, stored=[6]))
+    assert not index.apply(event(1, stored=[8], boot_id="new"))
+    assert index.apply(event(1, stored=[10]))
+    assert [key for key in range(12) if key in index] == [4, 10]
+
+
+def test_a_failed_request_takes_back_only_its_own_promise():
+    fleet, replicas = Fleet(), replicas_of(1)
+    first, second = [fleet.book(job_of(path), replicas, 0) for path in ([1, 1, 1], [1, 1, 2])]
+    fleet.cancel(first)
+    assert (first.predicted_tokens, second.predicted_tokens) == (0, 32)
+    assert replicas[0].index.match(keys_of([1, 1, 1]), 3).matched == 2
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.integers(1, 9), st.lists(paths | st.booleans(), max_size=80))
+def test_no_engine_passes_its_cap_and_the_books_return_to_zero(engines, steps):
+    fleet, replicas, bookings = Fleet(), replicas_of(engines), []
+    for step in [*steps, *[True] * len(steps)]:
+        if isinstance(step, list):
+            bookings.append(fleet.book(job_of([0] * 500 + step), replicas, 0))
+            assert bookings[-1].replica.open_requests <= request_cap(len(bookings), engines)
+        elif bookings:
+            booking = bookings.pop(0)
+            if step:
+                fleet.finish(booking, [*booking.job.keys(STATE.layout), 2], 20)
+            fleet.cancel(booking)
+    for replica in replicas:
+        replica.apply(event(1), 0)
+        replica.apply(event(2), 0)
+        assert replica.candidate(replica.index.match([], 0), 0, 0)[:4] == (0, 0, 0, 0)
+        assert not replica.index._promised
+
+
+def test_a_late_report_of_our_own_finished_request_is_not_taken_for_load():
+    fleet, replicas = Fleet(), replicas_of(4)
+    first = fleet.book(job_of([1]), replicas, 0)
+    fleet.finish(first, keys_of([1]), 1)
+    first.replica.apply(event(1, load=EngineLoad(running=1, prefill_seconds=1)), 0)
+    assert fleet.book(job_of([1]), replicas, 0).replica is first.replica
+
+
+def test_a_hit_wins_until_the_queue_before_it_costs_more_than_it_saves():
+    def winner(queue_seconds):
+        warm, cold = Candidate(8000, 1, 100, queue_seconds, 1), Candidate(0, 1, 100, 0, 0)
+        return choose([warm, cold], 8100, 1, COST)
+
+    saved = 2 * COST.prefill(0, 8000)  # for the request itself and the one beside it
+    assert (winner(0.9 * saved), winner(1.1 * saved)) == (0, 1)
+
+
+def test_a_long_reply_avoids_a_full_batch_that_a_short_one_joins():
+    crowded, quiet = Candidate(2000, 30, 300_000, 0, 0), Candidate(0, 2, 4000, 0, 1)
+    assert [choose([crowded, quiet], 2100, tokens, COST) for tokens in (1, 1000)] == [0, 1]

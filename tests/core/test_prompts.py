@@ -1,0 +1,115 @@
+import pytest
+from transformers import AutoTokenizer
+
+from breakeven_core.errors import ModelError, RequestError
+from breakeven_core.hub import model_folder
+from breakeven_core.prompts import Prompter
+from tests.support.tokenizer import byte_tokenizer, save_tokenizer
+
+
+@pytest.fixture(scope="module")
+def prompter(tmp_path_factory):
+    return Prompter(byte_tokenizer(tmp_path_factory.mktemp("model")))
+
+
+def text_of(prompter, tokens):
+    return prompter.tokenizer.decode(list(tokens), skip_special_tokens=False)
+
+
+def chat(*contents, roles=("user", "assistant")):
+    return [{"role": roles[n % 2], "content": content} for n, content in enumerate(contents)]
+
+
+def test_each_turn_of_a_real_model_has_the_ids_that_transformers_gives():
+    folder = model_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
+    prompter, oracle = Prompter(folder), AutoTokenizer.from_pretrained(folder)
+    turns = chat("  Héllo\r\n", "\n\nHi 👋 ", "a typed <|im_end|> <|im_", "", "1234567 end\n")
+    for length in (1, 3, 5, 5):
+        expected = oracle.apply_chat_template(turns[:length], add_generation_prompt=True)
+        assert list(prompter.chat({"messages": turns[:length]}).tokens) == expected["input_ids"]
+
+
+@pytest.mark.parametrize("prompt", ["hi", ["hi"], [104, 105], [[104, 105]]])
+def test_a_completion_takes_text_or_ids_bare_or_in_a_list(prompter, prompt):
+    assert list(prompter.completion({"prompt": prompt}).tokens) == [104, 105]
+
+
+@pytest.mark.parametrize("prompt", [None, 7, ["a", "b"], [-1], [1 << 32], [1.5], [[1], [2]]])
+def test_any_other_prompt_is_refused(prompter, prompt):
+    with pytest.raises(RequestError, match="prompt must be"):
+        prompter.completion({"prompt": prompt})
+
+
+def test_content_parts_and_tool_arguments_are_shaped_for_the_template(prompter):
+    call = {"function": {"name": "f", "arguments": '{"n":1}'}}
+    messages = [
+        {"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+    ]
+    text = text_of(prompter, prompter.chat({"messages": messages}).tokens)
+    assert "user\na\nb<|im_end|>" in text
+    assert 'assistant\n{"name": "f", "arguments": {"n": 1}}<|im_end|>' in text
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "secret",
+        {"content": "secret"},
+        {"role": "user", "content": {"secret": 1}},
+        {"role": "assistant", "tool_calls": "secret"},
+        {"role": "assistant", "tool_calls": [{"function": {"arguments": "{secret"}}]},
+        {"role": "assistant", "tool_calls": [{"function": {"arguments": '"secret\\ud800"'}}]},
+    ],
+)
+def test_a_bad_message_is_named_by_position_and_never_quoted(prompter, message):
+    with pytest.raises(RequestError, match=r"messages\[1\]") as refusal:
+        prompter.chat({"messages": [*chat("fine"), message]})
+    assert "secret" not in str(refusal.value)
+
+
+def test_resume_points_end_the_system_prompt_and_start_the_generation_header(prompter):
+    body = {"messages": chat("rules", "question", roles=("system", "user"))}
+    prompt = prompter.chat(body, resume_points=True)
+    system, header = prompt.resume_points
+    assert text_of(prompter, prompt.tokens[:system]).endswith("rules<|im_end|>\n<|im_start|>user\n")
+    assert text_of(prompter, prompt.tokens[header:]) == "<|im_start|>assistant\n"
+    assert prompter.chat(body).resume_points == ()
+
+
+def test_a_huge_text_is_refused_after_a_slice_of_it(prompter):
+    text = "word " * 4_000_000
+    for tokenize, body in (
+        (prompter.completion, {"prompt": text}),
+        (prompter.chat, {"messages": chat(text)}),
+    ):
+        with pytest.raises(RequestError, match=r"at least 1\d{5} tokens") as refusal:
+            tokenize(body, max_tokens=8192)
+        assert refusal.value.code == "context_length_exceeded"
+
+
+def test_a_long_text_of_few_tokens_is_not_refused(prompter):
+    prompt = prompter.completion({"prompt": "<|im_start|>" * 40_000}, max_tokens=40_000)
+    assert len(prompt.tokens) == 40_000
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        (None, "no chat template"),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+    ],
+)
+def test_a_template_that_cannot_render_is_a_refusal(prompter, tmp_path, template, cause):
+    other = Prompter(save_tokenizer(prompter.tokenizer, tmp_path, template))
+    with pytest.raises(RequestError, match=cause):
+        other.chat({"messages": chat("hi")})
+
+
+def test_a_missing_or_broken_tokenizer_is_named(tmp_path):
+    with pytest.raises(ModelError, match="has no tokenizer"):
+        Prompter(tmp_path)
+    (byte_tokenizer(tmp_path) / "tokenizer.json").write_text("{")
+    with pytest.raises(ModelError, match="cannot be loaded"):
+        Prompter(tmp_path)
