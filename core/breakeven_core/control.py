@@ -28,7 +28,6 @@ log = logging.getLogger(__name__)
 PATIENCE_SECONDS = 1.0
 _TIMEOUT_SECONDS = 10.0
 _MAX_REPLY_BYTES = 32 << 20
-_MAX_UNCOUNTED = 20_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,6 +105,7 @@ class ControlLoop:
         self._states: dict[str, EngineState] = {}
         self._cursors: dict[str, tuple[str, int]] = {}
         self._uncounted: list[tuple[float, ServedRequest]] = []
+        self._uncounted_bytes = 0
         self._problems: dict[str, str] = {}
         self._calls: dict[str, asyncio.Task[None]] = {}
         self._woken = asyncio.Event()
@@ -201,7 +201,7 @@ class ControlLoop:
 
     async def _read_router(self, url: str) -> None:
         more = True
-        while more and len(self._uncounted) < _MAX_UNCOUNTED:
+        while more and self._uncounted_bytes < _MAX_REPLY_BYTES:
             boot_id, after = self._cursors.get(url, (None, 0))
             query = {"model": self._fleet.name, "after": after}
             reply = await self._ask("GET", url + protocol.TRAFFIC_PATH, params=query)
@@ -214,6 +214,7 @@ class ControlLoop:
                 del self._cursors[url]
                 continue
             self._uncounted += [(now - r.started_ago + r.seconds, r) for r in page.requests]
+            self._uncounted_bytes += len(reply) if page.requests else 0
             self._cursors[url] = (page.boot_id, page.first + len(page.requests) - 1)
             more = page.more and bool(page.requests)
 
@@ -221,7 +222,7 @@ class ControlLoop:
         self._meter.read_engines(self._states, self._clock.monotonic())
         if self._meter.layout is None:
             return
-        requests, self._uncounted = self._uncounted, []
+        requests, self._uncounted, self._uncounted_bytes = self._uncounted, [], 0
         requests.sort(key=lambda timed: timed[0])
         for number, (finished, request) in enumerate(requests, 1):
             self._meter.serve(request, finished)
