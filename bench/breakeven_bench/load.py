@@ -7,7 +7,7 @@ async with Client("http://127.0.0.1:8000", "smollm") as client:
 
 import asyncio
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -87,18 +87,16 @@ async def on_schedule(client: Client, requests: Iterable[tuple[float, Request]])
 
 async def converse(
     client: Client, system: str, questions: Iterable[str], max_tokens: int
-) -> list[Reply]:
+) -> AsyncIterator[Reply]:
     """One chat, in which every turn carries the real replies so far. It stops at a failure."""
     messages: list[Message] = [{"role": "system", "content": system}]
-    replies = []
     for question in questions:
         messages.append({"role": "user", "content": question})
         reply = await client.send(Request(messages=messages, max_tokens=max_tokens))
-        replies.append(reply)
+        yield reply
         if reply.error:
             break
         messages.append({"role": "assistant", "content": reply.text})
-    return replies
 
 
 def summarize(replies: Sequence[Reply]) -> Summary:

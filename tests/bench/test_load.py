@@ -100,6 +100,7 @@ async def test_a_run_with_a_failed_request_has_no_summary():
 
 async def test_a_conversation_carries_the_real_replies():
     async with ScriptedEngine(token="key") as engine, Client(engine.url, "m", "key") as client:
-        await converse(client, "Be brief.", ["One?", "Two?"], max_tokens=2)
+        replies = [reply async for reply in converse(client, "Be brief.", ["One?", "Two?"], 2)]
+    assert [reply.text for reply in replies] == ["xx", "xx"]
     contents = [message["content"] for message in engine.seen[-1].body["messages"]]
     assert contents == ["Be brief.", "One?", "xx", "Two?"]
