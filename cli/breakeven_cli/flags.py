@@ -48,7 +48,7 @@ def _flag(schema: type[Schema], name: str) -> inspect.Parameter:
 
 def _validated(schema: type[Schema], given: dict[str, Any]) -> Schema:
     try:
-        return schema.model_validate(given, by_alias=False)
+        return schema.model_validate(given, by_alias=False, by_name=True)
     except ValidationError as error:
         problem = error.errors()[0]
         flag = "--" + str(problem["loc"][0]).replace("_", "-")
