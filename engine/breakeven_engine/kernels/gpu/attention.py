@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from breakeven_engine.kernels.gpu.tiles import Block, Pointer, dot, padded
+from breakeven_engine.kernels.gpu.tiles import dot, padded
 from breakeven_engine.kernels.inputs import TILE, Batch
 
 # Enough programs to fill a large GPU a few times over.
@@ -20,15 +20,15 @@ _LOWEST = tl.constexpr(-1e30)
 
 @triton.jit
 def _absorb(
-    out: Block,
-    peak: Block,
-    mass: Block,
-    q: Block,
-    positions: Block,
-    keys: Pointer,
-    pages: Pointer,
-    first: Block,
-    end: Block,
+    out: tl.tensor,
+    peak: tl.tensor,
+    mass: tl.tensor,
+    q: tl.tensor,
+    positions: tl.tensor,
+    keys: tl.tensor,
+    pages: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
     scale: float,
     MASKED: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -37,7 +37,7 @@ def _absorb(
     PAGE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     BLOCK_N: tl.constexpr,
-) -> tuple[Block, Block, Block]:
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Takes keys `first` to `end` into a running softmax. Unmasked, every query sees them all."""
     channel = tl.arange(0, q.shape[1])[None, :]
     for start in range(first, end, BLOCK_N):
@@ -65,12 +65,12 @@ def _absorb(
 
 @triton.jit
 def _prefill(
-    queries: Pointer,
-    outs: Pointer,
-    cache: Pointer,
-    page_table: Pointer,
-    prefills: Pointer,
-    tiles: Pointer,
+    queries: tl.tensor,
+    outs: tl.tensor,
+    cache: tl.tensor,
+    page_table: tl.tensor,
+    prefills: tl.tensor,
+    tiles: tl.tensor,
     scale: float,
     ROW_PAGES: tl.constexpr,
     HEADS: tl.constexpr,
@@ -119,7 +119,9 @@ def _prefill(
 
 
 @triton.jit
-def _split(length: Block, splits: Block, WINDOW: tl.constexpr) -> tuple[Block, Block]:
+def _split(
+    length: tl.tensor, splits: tl.tensor, WINDOW: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """The first key that a decode sees, and how many keys each of its programs takes."""
     first = tl.maximum(length - WINDOW, 0) if WINDOW else 0
     return first, tl.maximum(tl.cdiv(length - first, splits * 64) * 64, _LEAST_SPLIT_KEYS)
@@ -127,12 +129,12 @@ def _split(length: Block, splits: Block, WINDOW: tl.constexpr) -> tuple[Block, B
 
 @triton.jit
 def _decode(
-    queries: Pointer,
-    parts: Pointer,
-    log_masses: Pointer,
-    cache: Pointer,
-    page_table: Pointer,
-    decodes: Pointer,
+    queries: tl.tensor,
+    parts: tl.tensor,
+    log_masses: tl.tensor,
+    cache: tl.tensor,
+    page_table: tl.tensor,
+    decodes: tl.tensor,
     scale: float,
     ROW_PAGES: tl.constexpr,
     HEADS: tl.constexpr,
@@ -171,10 +173,10 @@ def _decode(
 
 @triton.jit(do_not_specialize=["splits"])
 def _merge(
-    parts: Pointer,
-    log_masses: Pointer,
-    outs: Pointer,
-    decodes: Pointer,
+    parts: tl.tensor,
+    log_masses: tl.tensor,
+    outs: tl.tensor,
+    decodes: tl.tensor,
     splits: int,
     WINDOW: tl.constexpr,
     DIM: tl.constexpr,

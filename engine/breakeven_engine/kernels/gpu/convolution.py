@@ -4,23 +4,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from breakeven_engine.kernels.gpu.tiles import Block, Pointer, padded, silu, state_rows
+from breakeven_engine.kernels.gpu.tiles import padded, silu, state_rows
 from breakeven_engine.kernels.inputs import TILE, Batch
 from breakeven_engine.sequence import MAX_SAVES
 
 
 @triton.jit
 def _history(
-    states: Pointer,
-    slot_table: Pointer,
-    slot: Block,
-    first_row: Block,
-    age: Block,
-    live: Block,
+    states: tl.tensor,
+    slot_table: tl.tensor,
+    slot: tl.tensor,
+    first_row: tl.tensor,
+    age: tl.tensor,
+    live: tl.tensor,
     PAGES: tl.constexpr,
     PAGE_ROWS: tl.constexpr,
     FLOATS: tl.constexpr,
-) -> Pointer:
+) -> tl.tensor:
     """This program's row of the saved inputs, where age 0 is the oldest of the three."""
     rows = first_row + age * tl.num_programs(0) + tl.program_id(0)
     return states + state_rows(slot_table, slot, rows, live, PAGES, PAGE_ROWS, FLOATS)
@@ -28,14 +28,14 @@ def _history(
 
 @triton.jit(do_not_specialize=["first_row"])
 def _decode(
-    xs: Pointer,
-    outs: Pointer,
-    weight: Pointer,
-    bias: Pointer,
-    states: Pointer,
-    slot_table: Pointer,
+    xs: tl.tensor,
+    outs: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    states: tl.tensor,
+    slot_table: tl.tensor,
     first_row: int,
-    decodes: Pointer,
+    decodes: tl.tensor,
     STRIDE: tl.constexpr,
     CHANNELS: tl.constexpr,
     PAGES: tl.constexpr,
@@ -65,16 +65,16 @@ def _decode(
 
 @triton.jit(do_not_specialize=["first_row"])
 def _prefill(
-    xs: Pointer,
-    outs: Pointer,
-    weight: Pointer,
-    bias: Pointer,
-    states: Pointer,
-    slot_table: Pointer,
+    xs: tl.tensor,
+    outs: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    states: tl.tensor,
+    slot_table: tl.tensor,
     first_row: int,
-    prefills: Pointer,
-    saves: Pointer,
-    tiles: Pointer,
+    prefills: tl.tensor,
+    saves: tl.tensor,
+    tiles: tl.tensor,
     STRIDE: tl.constexpr,
     CHANNELS: tl.constexpr,
     PAGES: tl.constexpr,

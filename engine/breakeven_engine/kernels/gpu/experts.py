@@ -6,17 +6,17 @@ import triton.language as tl
 from torch import Tensor
 
 from breakeven_engine.kernels.gpu.pointwise import activate
-from breakeven_engine.kernels.gpu.tiles import Pointer, padded
+from breakeven_engine.kernels.gpu.tiles import padded
 
 
 @triton.jit
 def _grouped_product(
-    xs: Pointer,
-    weights: Pointer,
-    outs: Pointer,
-    shares: Pointer,
-    order: Pointer,
-    bounds: Pointer,
+    xs: tl.tensor,
+    weights: tl.tensor,
+    outs: tl.tensor,
+    shares: tl.tensor,
+    order: tl.tensor,
+    bounds: tl.tensor,
     REPEATS: tl.constexpr,
     EXPERTS: tl.constexpr,
     OUTPUTS: tl.constexpr,

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from breakeven_engine.kernels.gpu.tiles import Block, Pointer, padded, silu
+from breakeven_engine.kernels.gpu.tiles import padded, silu
 
 _SPAN = 2048
 
@@ -16,10 +16,10 @@ def _warps(block: int) -> int:
 
 @triton.jit
 def _add_norm(
-    update: Pointer,
-    residual: Pointer,
-    weight: Pointer,
-    out: Pointer,
+    update: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
     eps: float,
     scale: float,
     WIDTH: tl.constexpr,
@@ -50,10 +50,10 @@ def add_norm(
 
 @triton.jit
 def _gated_norm(
-    xs: Pointer,
-    gates: Pointer,
-    weight: Pointer,
-    out: Pointer,
+    xs: tl.tensor,
+    gates: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
     eps: float,
     GATE_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -92,7 +92,7 @@ def gated_norm(
 
 @triton.jit
 def _activate(
-    xs: Pointer, out: Pointer, WIDTH: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr
+    xs: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -114,7 +114,7 @@ def activate(x: Tensor, gated: bool) -> Tensor:
 
 
 @triton.jit
-def _mix(x: Block) -> Block:
+def _mix(x: tl.tensor) -> tl.tensor:
     x = (x ^ (x >> 16)) * 0x21F0AAAD
     x = (x ^ (x >> 15)) * 0x735A2D97
     return x ^ (x >> 15)
@@ -122,11 +122,11 @@ def _mix(x: Block) -> Block:
 
 @triton.jit
 def _perturb(
-    logits: Pointer,
-    temperatures: Pointer,
-    floors: Pointer,
-    seeds: Pointer,
-    out: Pointer,
+    logits: tl.tensor,
+    temperatures: tl.tensor,
+    floors: tl.tensor,
+    seeds: tl.tensor,
+    out: tl.tensor,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:

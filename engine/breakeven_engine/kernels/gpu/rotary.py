@@ -4,21 +4,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from breakeven_engine.kernels.gpu.tiles import Block, Pointer, padded
+from breakeven_engine.kernels.gpu.tiles import padded
 from breakeven_engine.kernels.inputs import Batch, HeadNorms
 
 
 @triton.jit
 def _rotated(
-    heads: Pointer,
-    gain: Pointer,
-    rotation: Pointer,
-    channel: Block,
-    live: Block,
+    heads: tl.tensor,
+    gain: tl.tensor,
+    rotation: tl.tensor,
+    channel: tl.tensor,
+    live: tl.tensor,
     eps: float,
     DIM: tl.constexpr,
     HALF: tl.constexpr,
-) -> Block:
+) -> tl.tensor:
     x = tl.load(heads + channel, live, 0.0).to(tl.float32)
     if gain is not None:
         shrink = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + eps)
@@ -37,15 +37,15 @@ def _rotated(
 
 @triton.jit
 def _rotate_and_store(
-    q: Pointer,
-    k: Pointer,
-    v: Pointer,
-    out: Pointer,
-    q_gain: Pointer,
-    k_gain: Pointer,
-    rotation: Pointer,
-    kv_slots: Pointer,
-    cache: Pointer,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    out: tl.tensor,
+    q_gain: tl.tensor,
+    k_gain: tl.tensor,
+    rotation: tl.tensor,
+    kv_slots: tl.tensor,
+    cache: tl.tensor,
     eps: float,
     Q_STRIDE: tl.constexpr,
     Q_HEAD_STRIDE: tl.constexpr,

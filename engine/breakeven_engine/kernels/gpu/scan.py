@@ -8,26 +8,26 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from breakeven_engine.kernels.gpu.tiles import Block, Pointer, dot, padded, state_rows
+from breakeven_engine.kernels.gpu.tiles import dot, padded, state_rows
 from breakeven_engine.kernels.inputs import Batch, Recurrence
 from breakeven_engine.sequence import MAX_SAVES
 
 
 @triton.jit
-def _step_size(dt: Block, bias: Block, low: float, high: float) -> Block:
+def _step_size(dt: tl.tensor, bias: tl.tensor, low: float, high: float) -> tl.tensor:
     x = dt.to(tl.float32) + bias
     softplus = tl.maximum(x, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(x)))
     return tl.minimum(tl.maximum(softplus, low), high)
 
 
 @triton.jit
-def _unit(x: Block, scale: Block) -> Block:
+def _unit(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
     x = x.to(tl.float32)
     return x * (tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) + 1e-6) * scale)
 
 
 @triton.jit
-def _invert(lower: Block, PRECISION: tl.constexpr) -> Block:
+def _invert(lower: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """(I + lower)⁻¹ for a strictly lower triangle, by doubling the blocks that are solved."""
     i, j = tl.arange(0, lower.shape[0])[:, None], tl.arange(0, lower.shape[0])[None, :]
     inverse = tl.where(i == j, 1.0, tl.where(i // 2 == j // 2, -lower, 0.0))
@@ -41,21 +41,21 @@ def _invert(lower: Block, PRECISION: tl.constexpr) -> Block:
 
 @triton.jit(do_not_specialize=["first_row"])
 def _decode(
-    qs: Pointer,
-    ks: Pointer,
-    vs: Pointer,
-    dts: Pointer,
-    betas: Pointer,
-    outs: Pointer,
-    decays: Pointer,
-    step_biases: Pointer,
-    skips: Pointer,
+    qs: tl.tensor,
+    ks: tl.tensor,
+    vs: tl.tensor,
+    dts: tl.tensor,
+    betas: tl.tensor,
+    outs: tl.tensor,
+    decays: tl.tensor,
+    step_biases: tl.tensor,
+    skips: tl.tensor,
     low: float,
     high: float,
     first_row: int,
-    states: Pointer,
-    slot_table: Pointer,
-    decodes: Pointer,
+    states: tl.tensor,
+    slot_table: tl.tensor,
+    decodes: tl.tensor,
     STRIDE: tl.constexpr,
     DT_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
@@ -102,22 +102,22 @@ def _decode(
 
 @triton.jit(do_not_specialize=["first_row"])
 def _prefill(
-    qs: Pointer,
-    ks: Pointer,
-    vs: Pointer,
-    dts: Pointer,
-    betas: Pointer,
-    outs: Pointer,
-    decays: Pointer,
-    step_biases: Pointer,
-    skips: Pointer,
+    qs: tl.tensor,
+    ks: tl.tensor,
+    vs: tl.tensor,
+    dts: tl.tensor,
+    betas: tl.tensor,
+    outs: tl.tensor,
+    decays: tl.tensor,
+    step_biases: tl.tensor,
+    skips: tl.tensor,
     low: float,
     high: float,
     first_row: int,
-    states: Pointer,
-    slot_table: Pointer,
-    prefills: Pointer,
-    saves: Pointer,
+    states: tl.tensor,
+    slot_table: tl.tensor,
+    prefills: tl.tensor,
+    saves: tl.tensor,
     STRIDE: tl.constexpr,
     DT_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,

@@ -1,12 +1,7 @@
 """Building blocks that the kernels share."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
-
-# A kernel's tensor argument is a pointer, and what it loads is a block of values.
-Pointer = Block = Any
 
 
 def padded(size: int) -> int:
@@ -15,26 +10,26 @@ def padded(size: int) -> int:
 
 
 @triton.jit
-def dot(a: Block, b: Block) -> Block:
+def dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Half-precision inputs use the tensor cores; float32 stays exact."""
     return tl.dot(a, b, input_precision="ieee")
 
 
 @triton.jit
-def silu(x: Block) -> Block:
+def silu(x: tl.tensor) -> tl.tensor:
     return x * tl.sigmoid(x)
 
 
 @triton.jit
 def state_rows(
-    slot_table: Pointer,
-    slot: Block,
-    rows: Block,
-    live: Block,
+    slot_table: tl.tensor,
+    slot: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
     PAGES: tl.constexpr,
     PAGE_ROWS: tl.constexpr,
     FLOATS: tl.constexpr,
-) -> Block:
+) -> tl.tensor:
     """Where the given rows of a state slot begin in the pool, in floats."""
     page = tl.load(slot_table + slot * PAGES + rows // PAGE_ROWS, mask=live, other=0)
     return (page.to(tl.int64) * PAGE_ROWS + rows % PAGE_ROWS) * FLOATS

@@ -1,0 +1,89 @@
+"""The Triton kernels: on a GPU if there is one, and otherwise in Triton's interpreter."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from breakeven_engine.engine import Engine
+from breakeven_engine.runner.graphs import Graphs, graph_shapes
+from tests.engine.driver import Driver, tokens
+from tests.engine.twins import OPERATIONS, ComparedKernels
+
+ON_GPU = torch.cuda.is_available()
+# Between them: every kernel, and every branch that a constant selects.
+FAMILIES = ["mistral", "nemotron_h_moe", "qwen3_5_moe"]
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's masked lanes
+
+
+def compared_driver(model, monkeypatch, dtype, tolerance):
+    monkeypatch.setattr(Engine, "calibrate", lambda *_, **__: None)  # slow in the interpreter
+    monkeypatch.setattr(Graphs, "capture", lambda *_: None)  # a replay would bypass the comparison
+    kernels = ComparedKernels(tolerance)
+    driver = Driver(
+        model,
+        kernels=kernels,
+        overlap=True,
+        dtype=dtype,
+        kv_cache_tokens=4096,
+        max_num_batched_tokens=144,
+    )
+    driver.engine.runner.memory.kv.fill_(torch.nan)
+    kernels.comparing = True
+    return driver, kernels
+
+
+def mixed_work(driver):
+    """Chunks, tiles, exports, a hit, a one-token prompt, and a decode that crosses a block."""
+    replies = [driver.submit(tokens(1), 3), driver.submit(tokens(159), 3, resume_points=(40,))]
+    driver.run()
+    replies.append(driver.generate(tokens(159)[:34], 2))
+    assert replies[-1].cached_tokens == 32
+    return replies
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_kernel_equals_its_twin_and_the_tokens_are_right(tiny, monkeypatch, family):
+    driver, kernels = compared_driver(tiny(family), monkeypatch, "float32", 1e-4)
+    for reply in mixed_work(driver):
+        driver.check(reply)
+    driver.generate(tokens(3), 1, temperature=0.8, top_p=0.9, seed=5)
+    absent = {"convolve", "scan", "gated_norm", "mix_experts"} if family == "mistral" else set()
+    assert kernels.compared == set(OPERATIONS) - absent
+
+
+@pytest.mark.skipif(not ON_GPU, reason="the interpreter has no bfloat16")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_kernel_equals_its_twin_in_bfloat16(tiny, monkeypatch, family):
+    driver, kernels = compared_driver(tiny(family), monkeypatch, "bfloat16", 3e-2)
+    mixed_work(driver)
+    assert "attend" in kernels.compared
+
+
+@pytest.mark.parametrize("family", ["llama", "granite"])
+def test_padding_a_step_to_a_graph_shape_changes_nothing(tiny, monkeypatch, family):
+    driver = Driver(tiny(family), max_num_batched_tokens=144, overlap=True)
+    if not ON_GPU:
+        runner, shapes = driver.engine.runner, graph_shapes(16, 144)
+        runner._graph_input = torch.zeros(4096, dtype=torch.int32)
+        runner._graphs._graphs = dict.fromkeys(shapes)
+
+        def replay(shape):
+            runner._graph_output = runner._forward(runner._graph_input, shape)
+
+        monkeypatch.setattr(runner._graphs, "replay", replay)
+    for reply in mixed_work(driver):
+        driver.check(reply)
+
+
+@pytest.mark.skipif(ON_GPU, reason="the other tests have compiled them")
+def test_every_kernel_compiles_for_an_h100(tmp_path):
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "tests.engine.compile_kernels"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    compiled, defined = done.stdout.splitlines()[-2:]
+    assert compiled == defined
