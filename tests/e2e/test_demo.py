@@ -1,0 +1,22 @@
+"""What `make run` runs, on the real model."""
+
+from pathlib import Path
+
+from tests.support.up import breakeven, manifest
+
+DEMO = Path(__file__).parents[2] / "manifests/examples/demo.yaml"
+
+
+def test_the_demo_turns_caching_off_and_then_on_with_no_failed_request():
+    result = breakeven("demo", "-f", DEMO)
+    assert result.returncode == 0, result.stdout + result.stderr
+    events = ["Caching turned off", "Caching turned on", "none failed", f"up -f {DEMO}"]
+    places = [result.stdout.index(event) for event in events]
+    assert places == sorted(places)
+    assert "\x1b" not in result.stdout
+
+
+def test_the_demo_refuses_a_window_that_nobody_would_wait_for(tmp_path):
+    result = breakeven("demo", "-f", manifest(tmp_path, m={"model": "org/model"}))
+    assert result.returncode == 1
+    assert "needs spec.caching.window and minDwell of 30s or less" in result.stderr
