@@ -1,0 +1,639 @@
+# Written by `make generate`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: servedmodels.breakeven.dev
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: breakeven.dev
+  scope: Namespaced
+  names:
+    kind: ServedModel
+    plural: servedmodels
+    singular: servedmodel
+    categories:
+    - breakeven
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+      scale:
+        specReplicasPath: .spec.replicas
+        statusReplicasPath: .status.replicas
+        labelSelectorPath: .status.selector
+    additionalPrinterColumns:
+    - name: Ready
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].status
+    - name: Engines
+      type: string
+      jsonPath: .status.columns.engines
+    - name: Caching
+      type: string
+      jsonPath: .status.columns.caching
+    - name: Hit rate
+      type: string
+      jsonPath: .status.columns.hitRate
+    - name: Tax
+      type: string
+      jsonPath: .status.columns.tax
+    - name: Break-even
+      type: string
+      jsonPath: .status.columns.breakEven
+    - name: Health
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Degraded")].reason
+    - name: Decision
+      type: string
+      jsonPath: .status.caching.reason
+      priority: 1
+    - name: Model
+      type: string
+      jsonPath: .spec.model
+      priority: 1
+    - name: Endpoint
+      type: string
+      jsonPath: .status.endpoint
+      priority: 1
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: A model, served by engines behind a prefix-aware router.
+        required:
+        - spec
+        properties:
+          apiVersion:
+            type: string
+            description: '`breakeven.dev/v1alpha1`.'
+          kind:
+            type: string
+            description: '`ServedModel`.'
+          metadata:
+            type: object
+          spec:
+            description: What to serve, and how. Its pod settings are for the engines, whose container
+              is `engine`.
+            properties:
+              image:
+                maxLength: 512
+                pattern: ^\S+$
+                type: string
+                description: The container image. By default the operator's choice, which follows its
+                  upgrades.
+              resources:
+                description: What a pod needs and may use, as in a container's `resources`.
+                properties:
+                  requests:
+                    description: 'What the scheduler sets aside, such as `cpu: 4` or `memory: 16Gi`.'
+                    maxProperties: 16
+                    type: object
+                    additionalProperties:
+                      maxLength: 32
+                      minimum: 0
+                      pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]+)?$
+                      x-kubernetes-int-or-string: true
+                  limits:
+                    description: The most that the pod may use.
+                    maxProperties: 16
+                    type: object
+                    additionalProperties:
+                      maxLength: 32
+                      minimum: 0
+                      pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]+)?$
+                      x-kubernetes-int-or-string: true
+                type: object
+                x-kubernetes-validations: &id001
+                - message: a request may not be above its limit
+                  rule: '!has(self.requests) || !has(self.limits) || self.requests.all(name, !(name in
+                    self.limits) || !quantity(string(self.requests[name])).isGreaterThan(quantity(string(self.limits[name]))))'
+              nodeSelector:
+                description: Labels that a pod's node must have.
+                type: object
+                additionalProperties:
+                  type: string
+              tolerations:
+                description: Node taints that the pods put up with.
+                items:
+                  description: A node taint that pods put up with.
+                  properties:
+                    key:
+                      type: string
+                      description: The taint's key. With none, and `Exists`, every taint matches.
+                    operator:
+                      enum: &id002
+                      - Equal
+                      - Exists
+                      type: string
+                      description: '`Equal`, the default, also compares `value`.'
+                    value:
+                      type: string
+                      description: The taint's value.
+                    effect:
+                      enum: &id003
+                      - NoSchedule
+                      - PreferNoSchedule
+                      - NoExecute
+                      type: string
+                      description: The effect to put up with. By default, all.
+                    tolerationSeconds:
+                      type: integer
+                      description: How long a pod stays on a node after a `NoExecute` taint appears.
+                  type: object
+                maxItems: 64
+                type: array
+              podTemplate:
+                description: A patch for whatever has no field of its own.
+                properties:
+                  metadata:
+                    description: Additions to the pods' metadata.
+                    properties:
+                      labels:
+                        description: More labels. Breakeven's own cannot be changed.
+                        type: object
+                        additionalProperties:
+                          type: string
+                      annotations:
+                        description: More annotations.
+                        type: object
+                        additionalProperties:
+                          type: string
+                    type: object
+                  spec:
+                    type: object
+                    description: Part of a PodSpec. Objects merge, as do named items of lists. Other lists
+                      are replaced.
+                    x-kubernetes-preserve-unknown-fields: true
+                type: object
+              model:
+                description: A Hugging Face Hub id, or the path of a folder with the config and safetensors.
+                maxLength: 1024
+                minLength: 1
+                type: string
+              revision:
+                maxLength: 256
+                minLength: 1
+                type: string
+                description: The Hub branch, tag or commit to load.
+              servedNames:
+                description: Other names that clients may put in `model`, beside the resource's own.
+                items:
+                  maxLength: 256
+                  minLength: 1
+                  type: string
+                maxItems: 32
+                type: array
+              replicas:
+                description: How many engines run.
+                maximum: 1024
+                minimum: 0
+                type: integer
+                default: 1
+              runtime:
+                description: The engine that runs the model.
+                type: string
+                enum:
+                - Breakeven
+                default: Breakeven
+              caching:
+                description: When the model's engines cache prefixes.
+                properties:
+                  mode:
+                    description: '`Auto` follows the measurements. The others are fixed, and report what
+                      it would do.'
+                    enum:
+                    - Auto
+                    - Always
+                    - Never
+                    type: string
+                    default: Auto
+                  objective:
+                    description: 'What caching must improve: total work, or time to first token.'
+                    enum:
+                    - Throughput
+                    - TTFT
+                    type: string
+                    default: Throughput
+                  window:
+                    description: How much recent traffic a decision looks at.
+                    maxLength: 32
+                    pattern: ^([0-9]{1,6}(ms|s|m|h))+$
+                    type: string
+                    default: 5m
+                  minDwell:
+                    description: The least time on before caching may turn off.
+                    maxLength: 32
+                    pattern: ^([0-9]{1,6}(ms|s|m|h))+$
+                    type: string
+                    default: 10m
+                type: object
+                default: {}
+              engine:
+                description: How an engine runs its model.
+                properties:
+                  dtype:
+                    description: The type of the weights. `auto` is bfloat16 where the hardware is fast
+                      at it.
+                    enum:
+                    - auto
+                    - bfloat16
+                    - float16
+                    - float32
+                    type: string
+                    default: auto
+                  kvCacheDtype:
+                    description: The type of cached keys and values. `auto` is `dtype`; `fp8` holds twice
+                      as many.
+                    enum:
+                    - auto
+                    - fp8
+                    type: string
+                    default: auto
+                  loadFormat:
+                    description: '`dummy` makes random weights from the config alone, for benchmarks.'
+                    enum:
+                    - auto
+                    - dummy
+                    type: string
+                    default: auto
+                  maxModelLen:
+                    minimum: 2
+                    type: integer
+                    description: The most tokens in a prompt and its reply. By default, what the model
+                      and memory allow.
+                  maxNumSeqs:
+                    description: The most requests that run at once.
+                    maximum: 4096
+                    minimum: 1
+                    type: integer
+                    default: 256
+                  maxNumBatchedTokens:
+                    maximum: 131072
+                    minimum: 1
+                    type: integer
+                    description: The most tokens in one step. By default 8192 on a GPU and 1024 on a CPU.
+                  blockSize:
+                    description: Tokens per cache block. A hit is a whole number of blocks.
+                    enum:
+                    - 16
+                    - 32
+                    - 64
+                    - 128
+                    type: integer
+                    default: 16
+                  gpuMemoryUtilization:
+                    description: The share of the GPU's memory that the engine may use in all.
+                    exclusiveMinimum: true
+                    maximum: 1
+                    type: number
+                    minimum: 0
+                    default: 0.9
+                  kvCacheTokens:
+                    minimum: 16
+                    type: integer
+                    description: The cache's usable capacity in tokens. By default it is sized from free
+                      memory.
+                type: object
+                default: {}
+              paused:
+                description: Freezes toggles, benchmarks and rollouts. Serving, measuring and scaling
+                  go on.
+                type: boolean
+                default: false
+              gpus:
+                description: How many `nvidia.com/gpu` each engine takes. 0 for a CPU, or a device in
+                  `resources`.
+                maximum: 1
+                minimum: 0
+                type: integer
+                default: 1
+              router:
+                description: The routers in front of the engines. Their container is named `router`.
+                properties:
+                  image:
+                    maxLength: 512
+                    pattern: ^\S+$
+                    type: string
+                    description: The container image. By default the operator's choice, which follows
+                      its upgrades.
+                  resources:
+                    description: What a pod needs and may use, as in a container's `resources`.
+                    properties:
+                      requests:
+                        description: 'What the scheduler sets aside, such as `cpu: 4` or `memory: 16Gi`.'
+                        maxProperties: 16
+                        type: object
+                        additionalProperties:
+                          maxLength: 32
+                          minimum: 0
+                          pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]+)?$
+                          x-kubernetes-int-or-string: true
+                      limits:
+                        description: The most that the pod may use.
+                        maxProperties: 16
+                        type: object
+                        additionalProperties:
+                          maxLength: 32
+                          minimum: 0
+                          pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]+)?$
+                          x-kubernetes-int-or-string: true
+                    type: object
+                    x-kubernetes-validations: *id001
+                  nodeSelector:
+                    description: Labels that a pod's node must have.
+                    type: object
+                    additionalProperties:
+                      type: string
+                  tolerations:
+                    description: Node taints that the pods put up with.
+                    items:
+                      description: A node taint that pods put up with.
+                      properties:
+                        key:
+                          type: string
+                          description: The taint's key. With none, and `Exists`, every taint matches.
+                        operator:
+                          enum: *id002
+                          type: string
+                          description: '`Equal`, the default, also compares `value`.'
+                        value:
+                          type: string
+                          description: The taint's value.
+                        effect:
+                          enum: *id003
+                          type: string
+                          description: The effect to put up with. By default, all.
+                        tolerationSeconds:
+                          type: integer
+                          description: How long a pod stays on a node after a `NoExecute` taint appears.
+                      type: object
+                    maxItems: 64
+                    type: array
+                  podTemplate:
+                    description: A patch for whatever has no field of its own.
+                    properties:
+                      metadata:
+                        description: Additions to the pods' metadata.
+                        properties:
+                          labels:
+                            description: More labels. Breakeven's own cannot be changed.
+                            type: object
+                            additionalProperties:
+                              type: string
+                          annotations:
+                            description: More annotations.
+                            type: object
+                            additionalProperties:
+                              type: string
+                        type: object
+                      spec:
+                        type: object
+                        description: Part of a PodSpec. Objects merge, as do named items of lists. Other
+                          lists are replaced.
+                        x-kubernetes-preserve-unknown-fields: true
+                    type: object
+                  replicas:
+                    description: How many routers run. They spread over nodes where they can.
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+                    default: 2
+                type: object
+                default: {}
+              hub:
+                description: How engines and routers reach the Hugging Face Hub.
+                properties:
+                  tokenSecret:
+                    description: The access token, for gated and private models.
+                    properties:
+                      name:
+                        description: The Secret's name.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                        type: string
+                      key:
+                        description: The entry's key.
+                        maxLength: 253
+                        pattern: ^[-._a-zA-Z0-9]+$
+                        type: string
+                        default: token
+                    required:
+                    - name
+                    type: object
+                  endpoint:
+                    maxLength: 512
+                    pattern: ^https?://\S+$
+                    type: string
+                    description: The URL of a mirror to use in place of huggingface.co.
+                  offline:
+                    description: 'Never contact the Hub: load the copy in `modelVolume`''s `huggingface`
+                      folder.'
+                    type: boolean
+                    default: false
+                type: object
+                default: {}
+              modelVolume:
+                description: A volume at `/models`. It holds downloads, or the folder that `model` names.
+                properties:
+                  claimName:
+                    description: A PersistentVolumeClaim in the same namespace, which every node with
+                      a pod can mount.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                    type: string
+                required:
+                - claimName
+                type: object
+              imagePullSecrets:
+                description: Credentials for a private registry, for engines and routers.
+                items:
+                  description: A Secret in the same namespace.
+                  properties:
+                    name:
+                      description: The Secret's name.
+                      maxLength: 253
+                      pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                      type: string
+                  required:
+                  - name
+                  type: object
+                maxItems: 16
+                type: array
+              apiKeysSecret:
+                maxLength: 253
+                pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                type: string
+                description: An existing Secret with one entry per tenant. By default `NAME-api-keys`
+                  is generated.
+              rollout:
+                description: With no room for an extra engine, `Auto` stops an old one first, and `Surge`
+                  waits.
+                enum:
+                - Auto
+                - Surge
+                type: string
+                default: Auto
+              startupTimeout:
+                description: How long an engine may take to download and load the model before it is restarted.
+                maxLength: 32
+                pattern: ^([0-9]{1,6}(ms|s|m|h))+$
+                type: string
+                default: 1h
+              drainTimeout:
+                description: How long open requests may take to finish when a pod stops.
+                maxLength: 32
+                pattern: ^([0-9]{1,6}(ms|s|m|h))+$
+                type: string
+                default: 5m
+            required:
+            - model
+            type: object
+            x-kubernetes-validations:
+            - message: hub.offline needs a modelVolume that holds the model
+              rule: '!self.hub.offline || has(self.modelVolume) || self.model.startsWith(''/'')'
+          status:
+            description: What Breakeven last saw.
+            properties:
+              observedGeneration:
+                type: integer
+                description: The `metadata.generation` that this status describes.
+              endpoint:
+                type: string
+                description: The base URL for OpenAI clients.
+              readyReplicas:
+                description: How many engines are ready.
+                type: integer
+              caching:
+                description: The caching decision, and the measurements behind it.
+                properties:
+                  enabled:
+                    description: Whether the engines cache.
+                    type: boolean
+                  recommended:
+                    description: What `Auto` would do.
+                    type: boolean
+                  reason:
+                    description: Why, in one word.
+                    type: string
+                  message:
+                    description: Why, with the numbers.
+                    type: string
+                  hitRate:
+                    type: number
+                    description: The share of the window's prompt tokens that hit, or would hit if caching
+                      were on.
+                  tax:
+                    type: number
+                    description: The extra time that the same work takes with caching on and no hits.
+                  breakEvenHitRate:
+                    type: number
+                    description: The hit rate above which caching pays.
+                  lastTransitionTime:
+                    description: When `enabled` last changed.
+                    format: date-time
+                    type: string
+                required:
+                - enabled
+                - recommended
+                - reason
+                - message
+                - lastTransitionTime
+                type: object
+              conditions:
+                description: Standard conditions, `Ready` among them.
+                items:
+                  description: One aspect of the resource's state, in Kubernetes' standard form.
+                  properties:
+                    type:
+                      description: The aspect, such as `Ready`.
+                      type: string
+                    status:
+                      description: Whether it holds.
+                      enum:
+                      - 'True'
+                      - 'False'
+                      - Unknown
+                      type: string
+                    reason:
+                      description: Why, in one word.
+                      type: string
+                    message:
+                      description: Why, in full.
+                      type: string
+                    lastTransitionTime:
+                      description: When `status` last changed.
+                      format: date-time
+                      type: string
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - lastTransitionTime
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              replicas:
+                type: integer
+                description: How many engine pods exist.
+              selector:
+                type: string
+                description: The label selector of the engine pods, for autoscalers.
+              apiKeysSecret:
+                type: string
+                description: The Secret that holds the API keys.
+              toggles:
+                items:
+                  description: One change of the caching mode.
+                  properties:
+                    time:
+                      description: When it was decided.
+                      format: date-time
+                      type: string
+                    enabled:
+                      description: The new mode.
+                      type: boolean
+                    reason:
+                      description: Why, in one word.
+                      type: string
+                    message:
+                      description: Why, with the numbers.
+                      type: string
+                  required:
+                  - time
+                  - enabled
+                  - reason
+                  - message
+                  type: object
+                type: array
+                description: The last ten changes of the caching mode, oldest first.
+              columns:
+                description: The same figures as `kubectl get` prints them.
+                properties:
+                  engines:
+                    type: string
+                    description: Ready engines, out of those asked for.
+                  caching:
+                    type: string
+                    description: '`On` or `Off`.'
+                  hitRate:
+                    type: string
+                    description: The hit rate, in percent.
+                  tax:
+                    type: string
+                    description: The tax, in percent.
+                  breakEven:
+                    type: string
+                    description: The break-even hit rate, in percent.
+                type: object
+            type: object
+        x-kubernetes-validations:
+        - rule: self.metadata.name.size() <= 56 && self.metadata.name.matches('^[a-z]')
+          message: metadata.name must start with a letter and have at most 56 characters

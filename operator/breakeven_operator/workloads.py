@@ -1,0 +1,109 @@
+"""What a Deployment and its pods are doing, and how a rollout or a node drain may go on."""
+
+import re
+from dataclasses import dataclass
+from datetime import datetime
+from decimal import Decimal
+
+from kubernetes.utils.quantity import parse_quantity
+
+from breakeven_operator.kinds import Object, condition_of
+
+# The scheduler's words for conflicts that end when a sibling pod leaves.
+_SIBLING_CONFLICTS = ("anti-affinity rules", "free ports")
+
+
+def is_ready(pod: Object) -> bool:
+    return not is_leaving(pod) and condition_of(pod, "Ready") is not None
+
+
+def is_leaving(pod: Object) -> bool:
+    return "deletionTimestamp" in pod["metadata"]
+
+
+def url_of(pod: Object) -> str | None:
+    address = pod["status"].get("podIP")
+    ports = [port for each in pod["spec"]["containers"] for port in each.get("ports", [])]
+    port = next((port["containerPort"] for port in ports if port.get("name") == "http"), None)
+    if not address or not port:
+        return None
+    return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+
+
+@dataclass(frozen=True, slots=True)
+class Workload:
+    """The engines or the routers of one model."""
+
+    component: str
+    replicas: int
+    deployment: Object | None
+    pods: list[Object]
+    """Those that have not ended."""
+
+    @property
+    def ready(self) -> int:
+        return sum(map(is_ready, self.pods))
+
+    @property
+    def progress(self) -> Object:
+        return self.deployment["status"] if self.deployment else {}
+
+    @property
+    def has_old_pods(self) -> bool:
+        return bool(self.progress.get("replicas", 0) > self.progress.get("updatedReplicas", 0))
+
+    @property
+    def is_settled(self) -> bool:
+        counts = ("replicas", "updatedReplicas", "availableReplicas")
+        return (
+            self.deployment is not None
+            and self.progress.get("observedGeneration") == self.deployment["metadata"]["generation"]
+            and all(self.progress.get(count, 0) == self.replicas for count in counts)
+        )
+
+    @property
+    def has_started(self) -> bool:
+        """Paused any earlier, a Deployment would never make its first pods."""
+        return bool(self.progress.get("conditions"))
+
+    @property
+    def creation_failure(self) -> str:
+        """Why the cluster refuses to create pods, such as a quota."""
+        failure = self.deployment and condition_of(self.deployment, "ReplicaFailure")
+        return str(failure["message"]) if failure else ""
+
+    def must_make_room(self, now: datetime) -> bool:
+        """Whether the rollout can go on only by stopping an old pod before it starts a new one."""
+        if not self.deployment or not self.has_old_pods:
+            return False
+        if self.deployment["spec"]["strategy"].get("rollingUpdate", {}).get("maxSurge") == 0:
+            return True
+        if any(_is_draining(pod, now) for pod in self.pods):
+            return False
+        return "exceeded quota" in self.creation_failure or any(
+            self._would_fit_instead(new, old) for new in self.pods for old in self.pods
+        )
+
+    def _would_fit_instead(self, new: Object, old: Object) -> bool:
+        """No pod is stopped for one that could not run anyway, as after a typo in the spec."""
+        unscheduled = condition_of(new, "PodScheduled", "False")
+        if not unscheduled or "nodeName" not in old["spec"]:
+            return False
+        moving = new["spec"].get("nodeSelector") != old["spec"].get("nodeSelector")
+        if moving and self.replicas == 1:
+            return False
+        verdict = unscheduled.get("message", "")
+        lacking = re.findall(r"Insufficient ([\w./-]*\w)", verdict)
+        return any(conflict in verdict for conflict in _SIBLING_CONFLICTS) or any(
+            _request(old, resource) >= _request(new, resource) for resource in lacking
+        )
+
+
+def _is_draining(pod: Object, now: datetime) -> bool:
+    """A pod that is still there after its deadline is on a lost node, and will free nothing."""
+    return is_leaving(pod) and datetime.fromisoformat(pod["metadata"]["deletionTimestamp"]) > now
+
+
+def _request(pod: Object, resource: str) -> Decimal:
+    requests = [each["resources"].get("requests", {}) for each in pod["spec"]["containers"]]
+    return sum((parse_quantity(each.get(resource, 0)) for each in requests), Decimal())
