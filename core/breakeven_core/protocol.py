@@ -76,6 +76,8 @@ class EngineCounters(msgspec.Struct):
     output_tokens: int = 0
     preemptions: int = 0
     step_seconds: float = 0
+    idle_seconds: float = 0
+    """Between steps: the device waited for the host although requests were open."""
     decode_steps: int = 0
     decode_tokens: int = 0
     """Over `decode_steps`, this gives the mean decode batch."""
@@ -102,10 +104,16 @@ class EngineState(msgspec.Struct):
     cost: CostModel
     load: EngineLoad
     counters: EngineCounters
+    device: str = ""
+    cuda_graphs: int = 0
+    shares_decode: bool = False
+    """Whether requests that share cached blocks also read them only once per decode step."""
 
 
 class CachingSwitch(msgspec.Struct):
     enabled: bool
+    fill: bool = False
+    """Fills free memory with blocks that nothing can hit, so that a benchmark pays for eviction."""
 
 
 class CacheEvent(msgspec.Struct):

@@ -22,7 +22,9 @@ class EngineSettings(Schema):
     """How an engine runs its model."""
 
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    """The type of weights and KV. `auto` is bfloat16 where the hardware is fast at it."""
+    """The type of the weights. `auto` is bfloat16 where the hardware is fast at it."""
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    """The type of cached keys and values. `auto` is `dtype`; `fp8` holds twice as many."""
     load_format: Literal["auto", "dummy"] = "auto"
     """`dummy` makes random weights from the config alone, for benchmarks."""
     max_model_len: int | None = Field(None, ge=2)

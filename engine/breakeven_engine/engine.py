@@ -13,6 +13,7 @@ from breakeven_engine.cost_fit import CostFit
 from breakeven_engine.messages import Changed, Logprobs, Output, Sampling, Submit
 from breakeven_engine.scheduler import Scheduler
 from breakeven_engine.sequence import Plan, Sequence
+from breakeven_engine.sharing import saved_tokens
 
 
 @dataclass(slots=True)
@@ -33,6 +34,10 @@ class Launched(Protocol):
 class Runs(Protocol):
     overlaps: bool
     """Whether a step runs while the host plans the next one."""
+    description: str
+
+    @property
+    def graphs(self) -> int: ...
 
     def launch(self, plan: Plan) -> Launched: ...
 
@@ -44,6 +49,7 @@ class _InFlight:
     caching: bool
     cache_seconds: float
     planning_cache_seconds: float
+    after_a_pause: bool
 
 
 class Engine:
@@ -58,6 +64,7 @@ class Engine:
         self._sequences: dict[int, Sequence] = {}
         self._in_flight: _InFlight | None = None
         self._metered = 0.0
+        self._paused = True
 
     @property
     def busy(self) -> bool:
@@ -69,6 +76,7 @@ class Engine:
         sequence = Sequence(
             request.id, tokens, len(tokens), request.sampling, request.salt, request.resume_points
         )
+        self._paused |= not self._sequences
         self._sequences[request.id] = sequence
         self.scheduler.add(sequence)
 
@@ -138,6 +146,9 @@ class Engine:
             cost=cost,
             load=load,
             counters=self.counters,
+            device=self.runner.description,
+            cuda_graphs=self.runner.graphs,
+            shares_decode=self.scheduler.least_shared_saving is not None,
         )
 
     def _launch(self) -> _InFlight | None:
@@ -148,7 +159,9 @@ class Engine:
             return None
         spent, self._metered = meter.seconds - self._metered, meter.seconds
         planning = meter.seconds - before if plan.prefills else 0
-        return _InFlight(plan, self.runner.launch(plan), self.cache.enabled, spent, planning)
+        paused, self._paused = self._paused, False
+        launched = self.runner.launch(plan)
+        return _InFlight(plan, launched, self.cache.enabled, spent, planning, paused)
 
     def _collect(self, step: _InFlight) -> list[Output]:
         result = step.launched.result()
@@ -175,21 +188,23 @@ class Engine:
 
     def _account(self, step: _InFlight, result: StepResult) -> None:
         decodes, prefills, counters = step.plan.decodes, step.plan.prefills, self.counters
+        unread = saved_tokens(step.plan.shared)
         shape = StepShape(
             prefill_tokens=sum(chunk.end - chunk.start for chunk in prefills),
             prefill_pairs=sum(attention_pairs(chunk.start, chunk.end) for chunk in prefills),
             decode_tokens=len(decodes),
-            decode_pairs=sum(chunk.end for chunk in decodes),
+            decode_pairs=sum(chunk.end for chunk in decodes) - unread,
         )
         self.costs.add(shape, result.seconds)
         counters.step_seconds += result.seconds
+        counters.idle_seconds += 0 if step.after_a_pause else result.idle_seconds
         counters.decode_steps += bool(decodes)
         counters.decode_tokens += len(decodes)
         if step.caching:
             # Cache work that ran beside a step on the device delayed nothing.
             counters.cache_seconds += min(step.cache_seconds, result.idle_seconds)
             counters.prefill_cache_seconds += min(step.planning_cache_seconds, result.idle_seconds)
-            counters.taxed_seconds += result.seconds
+            counters.taxed_seconds += result.seconds + unread * self.costs.model.decode_pair
 
     def _account_prompt(self, sequence: Sequence, caching: bool) -> None:
         counters, cost, hit = self.counters, self.costs.model, sequence.cached_tokens or 0

@@ -20,6 +20,9 @@ from breakeven_engine.runner import hardware
 from breakeven_engine.runner.runner import Runner
 from breakeven_engine.scheduler import Scheduler
 
+# Reading this many keys takes about as long as the extra launch that reading them once needs.
+_LEAST_SHARED_SAVING = {"cuda": 4096, "cpu": 512}
+
 
 def load_engine(launch: Launch, kernels: Kernels | None = None) -> tuple[Engine, Ready]:
     settings = launch.engine_settings
@@ -40,16 +43,19 @@ def load_engine(launch: Launch, kernels: Kernels | None = None) -> tuple[Engine,
 
     on_gpu = device.type == "cuda"
     token_budget = settings.max_num_batched_tokens or (8192 if on_gpu else 1024)
-    runner = Runner(model, settings.block_size, settings.max_num_seqs, token_budget, max_model_len)
+    kv_dtype = hardware.choose_kv_dtype(settings.kv_cache_dtype, dtype, device)
+    geometry = model.needs.geometry(settings.block_size, kv_dtype)
+    runner = Runner(model, geometry, settings.max_num_seqs, token_budget, max_model_len)
     pages, max_model_len = _size_pool(runner, settings, max_model_len)
     runner.allocate(pages)
-    seed = f"{launch.model}@{folder.name} {dtype} {settings.load_format}"
-    layout = CacheLayout(seed, settings.block_size, pages, runner.geometry.state_pages)
-    scheduler = Scheduler(PrefixCache(layout, launch.caching), settings.max_num_seqs, token_budget)
+    seed = f"{launch.model}@{folder.name} {dtype} {kv_dtype} {settings.load_format}"
+    layout = CacheLayout(seed, settings.block_size, pages, geometry.state_pages)
+    cache = PrefixCache(layout, launch.caching)
+    least_saving = None if model.needs.windowed else _LEAST_SHARED_SAVING[device.type]
+    scheduler = Scheduler(cache, settings.max_num_seqs, token_budget, least_saving)
     engine = Engine(scheduler, runner, max_model_len)
     engine.calibrate(longest_prompt=16384 if on_gpu else 512)
-    description = f"{hardware.describe(device)}, {str(dtype).removeprefix('torch.')}"
-    return engine, Ready(model.vocab_size, _stop_tokens(folder, config), description, runner.graphs)
+    return engine, Ready(model.vocab_size, _stop_tokens(folder, config))
 
 
 def _length_limit(model: Decoder, asked: int | None) -> int:

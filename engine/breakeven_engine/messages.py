@@ -59,6 +59,11 @@ class Stop(msgspec.Struct, tag=True):
 
 class SetCaching(msgspec.Struct, tag=True):
     enabled: bool
+    fill: bool = False
+
+
+class Switched(msgspec.Struct, tag=True):
+    """Answers `SetCaching`, after the `Changed` that shows it."""
 
 
 class SendSnapshot(msgspec.Struct, tag=True):
@@ -92,8 +97,6 @@ class Outputs(msgspec.Struct, tag=True):
 class Ready(msgspec.Struct, tag=True):
     vocab_size: int
     stop_tokens: frozenset[int]
-    device: str
-    cuda_graphs: int
 
 
 class Changed(msgspec.Struct, tag=True):
@@ -111,4 +114,4 @@ class Failed(msgspec.Struct, tag=True):
     message: str
 
 
-Report = Outputs | Ready | Changed | Failed
+Report = Outputs | Ready | Changed | Switched | Failed

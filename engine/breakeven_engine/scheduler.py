@@ -7,16 +7,27 @@ with its known ones, under one token budget. When memory runs out, the youngest 
 from collections import deque
 
 from breakeven_engine.cache import PrefixCache
-from breakeven_engine.sequence import Chunk, Plan, Sequence
+from breakeven_engine.sequence import Chunk, Plan, Sequence, SharedPrefix
+from breakeven_engine.sharing import shared_prefixes
 
 
 class Scheduler:
-    def __init__(self, cache: PrefixCache, max_sequences: int, token_budget: int) -> None:
+    def __init__(
+        self,
+        cache: PrefixCache,
+        max_sequences: int,
+        token_budget: int,
+        least_shared_saving: int | None = None,
+    ) -> None:
+        """Decodes read shared pages once where that saves `least_shared_saving` tokens or more."""
         self.cache = cache
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.preemptions = 0
+        self.least_shared_saving = least_shared_saving
         self._token_budget = token_budget
+        self._grouped: list[Sequence] = []
+        self._groups: list[SharedPrefix] = []
         self._free_rows = list(range(min(max_sequences, token_budget)))
 
     def add(self, sequence: Sequence) -> None:
@@ -48,6 +59,7 @@ class Scheduler:
             budget -= self._advance(plan, sequence, budget, source_slot)
 
         self.cache.save_states(plan.decodes, plan.prefills)
+        plan.shared = self._shared_prefixes(plan.decodes)
         plan.new_slots, self.cache.pool.new_slots = self.cache.pool.new_slots, {}
         return plan if plan.decodes or plan.prefills else None
 
@@ -98,7 +110,19 @@ class Scheduler:
             self.cache.publish(sequence, end)
         return end - start
 
+    def _shared_prefixes(self, decodes: list[Chunk]) -> list[SharedPrefix]:
+        if self.least_shared_saving is None or not self.cache.enabled or len(decodes) < 2:
+            return []
+        with self.cache.meter:
+            sequences = [chunk.sequence for chunk in decodes]
+            if sequences != self._grouped:
+                size = self.cache.layout.block_size
+                self._groups = shared_prefixes(sequences, size, self.least_shared_saving)
+                self._grouped = sequences
+        return self._groups
+
     def _release(self, sequence: Sequence, *, keep: bool) -> None:
         self.cache.release(sequence, keep=keep)
         self._free_rows.append(sequence.row)
         sequence.row = -1
+        self._grouped = []

@@ -1,6 +1,7 @@
 """A request inside the engine, and the piece of it that one step computes."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from breakeven_core.hashing import Tokens
 from breakeven_engine.messages import Logprobs, Sampling
@@ -77,6 +78,12 @@ class Chunk:
     """(position, slot) for each state that is exported on the way."""
 
 
+class SharedPrefix(NamedTuple):
+    members: list[int]
+    """Indices into a plan's decodes."""
+    tokens: int
+
+
 @dataclass(slots=True)
 class Plan:
     """One step. The runner must launch it before the scheduler is called again."""
@@ -85,3 +92,4 @@ class Plan:
     prefills: list[Chunk]
     new_slots: dict[int, list[int]]
     """The pages of each state slot that was made for this step."""
+    shared: list[SharedPrefix] = field(default_factory=list)

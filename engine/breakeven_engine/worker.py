@@ -65,9 +65,12 @@ def _obey(engine: Engine, link: _Link, command: Command) -> None:
             engine.stop(command.id, command.output_tokens)
         case messages.SetCaching():
             engine.scheduler.set_caching(command.enabled)
+            if command.enabled and command.fill:
+                engine.cache.fill()
             link.send(
                 engine.changes() if command.enabled else Changed(engine.state(), snapshot=True)
             )
+            link.send(messages.Switched())
         case messages.SendSnapshot():
             link.send(engine.changes())
             link.send(

@@ -54,12 +54,15 @@ def main():
     driver.set_active(OfflineH100())
     triton.JITFunction.__getitem__ = compile_instead
     kernels, meta = TritonKernels(), torch.device("meta")
-    for config in CONFIGS:
+    for config, kv_dtype in zip(CONFIGS, (torch.bfloat16, torch.float8_e4m3fn), strict=True):
         model = build_model(config, RandomWeights(meta, torch.bfloat16, kernels))
-        shape = BatchShape(tokens=256, decodes=8, prefills=2)
+        shape = BatchShape(tokens=256, decodes=8, prefills=2, readings=4)
         staged = torch.empty(staged_size(shape), dtype=torch.int32, device=meta)
-        logits = model.logits(Runner(model, 16, 8, 256, 4096)._forward(staged, shape))
+        logits = model.logits(
+            Runner(model, model.needs.geometry(16, kv_dtype), 8, 256, 4096)._forward(staged, shape)
+        )
     floats = torch.empty(256, device=meta)
+    kernels.floors(logits, floats, floats, floats.int())
     kernels.perturb(logits, floats, floats, floats.int())
 
     modules = [module for name, module in sys.modules.items() if ".kernels.gpu." in name]

@@ -48,6 +48,15 @@ class Driver:
         self.engine.runner.overlaps |= overlap
         self._ids = itertools.count()
         self._replies = {}
+        self.groupings = []
+        """For each step, the (members, tokens) of the prefixes that its decodes read once."""
+        launch_step = self.engine.runner.launch
+
+        def watched(plan):
+            self.groupings.append(sorted((len(g.members), g.tokens) for g in plan.shared))
+            return launch_step(plan)
+
+        self.engine.runner.launch = watched
 
     def submit(self, prompt, max_tokens=8, salt="", resume_points=(), **sampling):
         reply = Reply(next(self._ids), prompt)

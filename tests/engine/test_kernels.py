@@ -19,7 +19,7 @@ FAMILIES = ["mistral", "nemotron_h_moe", "qwen3_5_moe"]
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's masked lanes
 
 
-def compared_driver(model, monkeypatch, dtype, tolerance):
+def compared_driver(model, monkeypatch, dtype, tolerance, **settings):
     monkeypatch.setattr(Engine, "calibrate", lambda *_, **__: None)  # slow in the interpreter
     monkeypatch.setattr(Graphs, "capture", lambda *_: None)  # a replay would bypass the comparison
     kernels = ComparedKernels(tolerance)
@@ -30,6 +30,7 @@ def compared_driver(model, monkeypatch, dtype, tolerance):
         dtype=dtype,
         kv_cache_tokens=4096,
         max_num_batched_tokens=144,
+        **settings,
     )
     driver.engine.runner.memory.kv.fill_(torch.nan)
     kernels.comparing = True
@@ -50,7 +51,7 @@ def test_each_kernel_equals_its_twin_and_the_tokens_are_right(tiny, monkeypatch,
     driver, kernels = compared_driver(tiny(family), monkeypatch, "float32", 1e-4)
     for reply in mixed_work(driver):
         driver.check(reply)
-    driver.generate(tokens(3), 1, temperature=0.8, top_p=0.9, seed=5)
+    driver.generate(tokens(3), 1, temperature=0.8, top_p=0.9, top_k=50, seed=5)
     absent = {"convolve", "scan", "gated_norm", "mix_experts"} if family == "mistral" else set()
     assert kernels.compared == set(OPERATIONS) - absent
 
@@ -63,11 +64,26 @@ def test_each_kernel_equals_its_twin_in_bfloat16(tiny, monkeypatch, family):
     assert "attend" in kernels.compared
 
 
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "fp8"])
+def test_shared_prefixes_are_read_alike_by_both_twins(tiny, monkeypatch, kv_cache_dtype):
+    model = tiny("qwen3")
+    driver, _ = compared_driver(model, monkeypatch, "float32", 1e-4, kv_cache_dtype=kv_cache_dtype)
+    driver.engine.scheduler.least_shared_saving = 1
+    driver.engine.runner._programs = 64
+    prefixes = [tokens(330), tokens(260, 1), tokens(330), [], tokens(260, 1), tokens(330)]
+    replies = [driver.submit([*prefix, n, n], 8) for n, prefix in enumerate(prefixes)]
+    driver.run()
+    assert [(2, 256), (3, 320)] in driver.groupings
+    if kv_cache_dtype == "auto":
+        for reply in replies:
+            driver.check(reply)
+
+
 @pytest.mark.parametrize("family", ["llama", "granite"])
 def test_padding_a_step_to_a_graph_shape_changes_nothing(tiny, monkeypatch, family):
     driver = Driver(tiny(family), max_num_batched_tokens=144, overlap=True)
     if not ON_GPU:
-        runner, shapes = driver.engine.runner, graph_shapes(16, 144)
+        runner, shapes = driver.engine.runner, graph_shapes(16, 144, 4)
         runner._graph_input = torch.zeros(4096, dtype=torch.int32)
         runner._graphs._graphs = dict.fromkeys(shapes)
 

@@ -115,8 +115,8 @@ def test_a_hybrid_prompt_branched_anywhere_hits_by_the_third_request(tiny, famil
     prompt = tokens(520)
     driver.checked(prompt, 2)
     for shared in (500, 300, 100, 32, 47, 48, 49, 64, 129):
-        driver.checked(prompt[:shared] + [256] + tokens(20, shared), 2)
-        third = driver.checked(prompt[:shared] + [258] + tokens(20, shared), 2)
+        driver.checked([*prompt[:shared], 256, *tokens(20, shared)], 2)
+        third = driver.checked([*prompt[:shared], 258, *tokens(20, shared)], 2)
         assert third.cached_tokens == shared // BLOCK * BLOCK
 
 
@@ -172,3 +172,29 @@ def test_the_text_model_inside_a_vision_checkpoint_loads(tiny, tmp_path):
     randomize(whole)
     whole.save_pretrained(tmp_path, max_shard_size="200KB")
     Driver(tmp_path).checked(tokens(50))
+
+
+@pytest.mark.parametrize("family", ["llama", "nemotron_h", "qwen3_5", SMOLLM])
+def test_decodes_that_read_a_shared_prefix_once_come_out_the_same(tiny, family):
+    driver = Driver(family if family == SMOLLM else tiny(family), overlap=True)
+    driver.engine.scheduler.least_shared_saving = 1
+    prefixes = [tokens(400)] * 3 + [[]] + [tokens(300, 1)] * 2
+    replies = [
+        driver.submit(prefix + tokens(n + 2, n + 2), 10) for n, prefix in enumerate(prefixes)
+    ]
+    driver.run()
+    assert [(2, 288), (3, 400)] in driver.groupings
+    for reply in replies:
+        driver.check(reply)
+
+
+def test_two_hundred_requests_with_fp8_keys_each_equal_the_cold_one(tiny):
+    driver = Driver(tiny("llama"), kv_cache_dtype="fp8")
+    cold = driver.generate(tokens(70), 4)
+    replies = [driver.submit(tokens(70), 4) for _ in range(200)]
+    driver.run()
+    assert driver.engine.runner.geometry.dtype.itemsize == 1
+    for reply in replies:
+        assert (reply.tokens, reply.cached_tokens) == (cold.tokens, 64)
+        for ours, theirs in zip(reply.outputs, cold.outputs, strict=True):
+            assert ours.logprobs.chosen == pytest.approx(theirs.logprobs.chosen, abs=TOLERANCE)

@@ -31,6 +31,10 @@ class Pool:
         self._changes: dict[int, bool] = {}
 
     @property
+    def free(self) -> int:
+        return len(self._free)
+
+    @property
     def available(self) -> int:
         return len(self._free) + self._idle_pages + len(self._idle_checkpoints) * self.state_pages
 

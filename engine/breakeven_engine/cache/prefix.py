@@ -5,6 +5,7 @@ because a planned step always runs, and steps run in order. Within a step every 
 before it attends, so a block can be hit in the step that computes it, and a state in the next.
 """
 
+import random
 from itertools import takewhile
 
 from breakeven_core.hashing import block_digests, root_digest
@@ -36,6 +37,14 @@ class PrefixCache:
                 self._drop_spare(sequence)
                 sequence.digests, sequence.wanted_checkpoints = [], []
                 sequence.published, sequence.last_checkpoint = 0, None
+
+    def fill(self) -> None:
+        """Caches junk in all free pages. It is a benchmark's set-up, so it is not metered."""
+        while count := min(self.pool.free, 512):
+            pages = self.pool.take_pages(count)
+            self.pool.publish_pages([random.randbytes(32) for _ in pages], pages)
+            self.pool.release_pages(pages)
+        self.pool.take_changes()  # nothing can hit them, so no router need know
 
     def admit(self, sequence: Sequence, follower: Sequence | None) -> int | None:
         """Gives it memory for all its tokens, and moves `computed` past its hit.

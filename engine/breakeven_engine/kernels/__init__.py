@@ -4,7 +4,7 @@
 overrides each operation with a twin that has the same signature.
 """
 
-from breakeven_engine.kernels.cpu import attention, experts, linear, pointwise, recurrent
+from breakeven_engine.kernels.cpu import attention, experts, linear, pointwise, recurrent, sampling
 
 
 class Kernels:
@@ -12,7 +12,8 @@ class Kernels:
     add_norm = staticmethod(pointwise.add_norm)
     gated_norm = staticmethod(pointwise.gated_norm)
     activate = staticmethod(pointwise.activate)
-    perturb = staticmethod(pointwise.perturb)
+    floors = staticmethod(sampling.floors)
+    perturb = staticmethod(sampling.perturb)
     rotate_and_store = staticmethod(attention.rotate_and_store)
     attend = staticmethod(attention.attend)
     convolve = staticmethod(recurrent.convolve)

@@ -10,8 +10,13 @@ from breakeven_engine.sequence import MAX_SAVES
 
 # Prefill kernels take a chunk's tokens in tiles of this many.
 TILE = 128
+# A reading of shared keys serves this many query heads, and is cut into at most this many parts.
+SHARED_QUERIES = 64
+MOST_SHARED_PARTS = 32
 # The convolution sees a token and the three before it.
 CONV_HISTORY = 3
+# Keys and values are stored unscaled, and saturate here.
+FP8_MAX = 448.0
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,7 @@ class Geometry:
 
     block_size: int
     kv_layers: int
+    heads: int
     kv_heads: int
     head_dim: int
     dtype: torch.dtype
@@ -71,6 +77,7 @@ class BatchShape(NamedTuple):
     tokens: int
     decodes: int
     prefills: int
+    readings: int = 0
 
     def table_shapes(self) -> list[tuple[int, ...]]:
         """Of `Batch`'s tables, in the order of its fields."""
@@ -79,10 +86,12 @@ class BatchShape(NamedTuple):
             (self.tokens,),
             (self.tokens,),
             (self.tokens,),
-            (self.decodes, 4),
+            (self.decodes, 6),
             (self.prefills, 6),
             (self.prefills, MAX_SAVES, 2),
             (tiles, 2),
+            (self.readings, 6),
+            (self.decodes if self.readings else 0,),
         ]
 
 
@@ -97,7 +106,8 @@ class Batch:
     kv_slots: Tensor
     """page × block size + offset, or −1 to write nothing."""
     decodes: Tensor
-    """(page table row, length, source slot, target slot). Length 0 is padding."""
+    """(page table row, length, source slot, target slot, shared keys, parts of those). Length 0 is
+    padding."""
     prefills: Tensor
     """(page table row, first token, tokens, first position, source slot, saves). 0 tokens is
     padding, and source slot −1 is the zero state."""
@@ -105,7 +115,12 @@ class Batch:
     """Per prefill, (tokens consumed, slot) in order. The last is at the chunk's end."""
     tiles: Tensor
     """(prefill, offset in its chunk). Prefill −1 is padding."""
-    memo: dict[Any, Any] = field(default_factory=dict)
+    readings: Tensor
+    """Of shared keys: (page table row, first key, end key, first reader, readers, part). No
+    readers is padding."""
+    readers: Tensor
+    """The decodes that each reading serves."""
+    memo: dict[Any, Any] = field(default_factory=dict, init=False)
     """Whatever one layer works out that the others can use."""
 
 

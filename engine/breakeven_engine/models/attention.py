@@ -41,7 +41,7 @@ class Attention:
         self._scale = float(dim**-0.5 if scale is None else scale)
         self._rotary = model.rotary
         self._kernels = weights.kernels
-        self._layer = model.needs.claim_kv(kv_heads, dim)
+        self._layer = model.needs.claim_kv(self._heads, kv_heads, dim, bool(window))
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         tokens, dim = x.shape[0], self._dim

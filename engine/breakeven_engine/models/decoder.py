@@ -22,13 +22,16 @@ class MemoryNeeds:
     """Layers claim their place in a page, or in a state slot, as they are built."""
 
     kv_layers: int = 0
+    heads: int = 1
     kv_heads: int = 1
+    windowed: bool = False
     head_dim: int = 64
     state_rows: int = 0
     state_row_floats: int = 1
 
-    def claim_kv(self, kv_heads: int, head_dim: int) -> int:
-        self.kv_heads, self.head_dim = kv_heads, head_dim
+    def claim_kv(self, heads: int, kv_heads: int, head_dim: int, windowed: bool) -> int:
+        self.heads, self.kv_heads, self.head_dim = heads, kv_heads, head_dim
+        self.windowed |= windowed
         self.kv_layers += 1
         return self.kv_layers - 1
 
@@ -39,8 +42,11 @@ class MemoryNeeds:
 
     def geometry(self, block_size: int, dtype: torch.dtype) -> Geometry:
         """A page grows by unused layers in the rare case that state rows do not divide it."""
-        shape = self.kv_heads, self.head_dim, dtype, self.state_rows, self.state_row_floats
-        options = (Geometry(block_size, layers, *shape) for layers in count(self.kv_layers or 1))
+        shape = self.heads, self.kv_heads, self.head_dim, dtype
+        states = self.state_rows, self.state_row_floats
+        options = (
+            Geometry(block_size, layers, *shape, *states) for layers in count(self.kv_layers or 1)
+        )
         return next(g for g in options if g.page_bytes % (4 * self.state_row_floats) == 0)
 
 

@@ -102,6 +102,7 @@ class SavedWeights(Weights):
             tensor: Tensor = opened.get_tensor(full_name)
         if tensor.shape != shape:
             raise ModelError(
-                f"{full_name} in {file} has shape {tuple(tensor.shape)}, but the config needs {shape}"
+                f"{full_name} in {file} has shape {tuple(tensor.shape)}, "
+                f"but the config needs {shape}"
             )
         return tensor.to(self.device, dtype, copy=True)

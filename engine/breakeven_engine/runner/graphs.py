@@ -1,6 +1,7 @@
-"""CUDA graphs for every decode step and every short prefill, so that the host is never the limit."""
+"""CUDA graphs for every decode step and every short prefill, so the host is never the limit."""
 
 from collections.abc import Callable
+from operator import ge
 
 import torch
 from torch import Tensor
@@ -21,13 +22,19 @@ def _sizes(first: int, most: int) -> list[int]:
     return sorted({min(size, most) for size in sizes})
 
 
-def graph_shapes(max_sequences: int, token_budget: int) -> list[BatchShape]:
-    """In ascending order, so the first that fits a step is the best."""
+def graph_shapes(max_sequences: int, token_budget: int, readings: int) -> list[BatchShape]:
+    """In ascending order, so the first that fits a step is the best.
+
+    Shared prefixes take about `readings` readings, and one more for each group.
+    """
     rows = min(max_sequences, token_budget)
-    shapes = [BatchShape(size, size, 0) for size in _sizes(1, rows)]
+    shapes = [BatchShape(1, 1, 0)]
+    for size in _sizes(1, rows)[1:]:
+        shapes += BatchShape(size, size, 0), BatchShape(size, size, 0, readings + size // 2)
     for tokens in _sizes(32, min(_MOST_TOKENS, token_budget)):
         for decodes in sorted({min(size, rows, tokens) for size in (0, 32, rows)}):
-            shapes.append(BatchShape(tokens, decodes, _MOST_PREFILLS))
+            shared = readings + decodes // 2 if decodes > 1 else 0
+            shapes.append(BatchShape(tokens, decodes, _MOST_PREFILLS, shared))
     return shapes
 
 
@@ -57,11 +64,7 @@ class Graphs:
         self._graphs = {shape: graphs[shape] for shape in shapes}
 
     def fitting(self, needed: BatchShape) -> BatchShape | None:
-        tokens, decodes, prefills = needed
-        for shape in self._graphs:
-            if shape[0] >= tokens and shape[1] >= decodes and shape[2] >= prefills:
-                return shape
-        return None
+        return next((shape for shape in self._graphs if all(map(ge, shape, needed))), None)
 
     def replay(self, shape: BatchShape) -> None:
         self._graphs[shape].replay()

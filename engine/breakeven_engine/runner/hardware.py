@@ -1,8 +1,5 @@
 """Which device runs the model, and how much of it the engine may take."""
 
-import math
-import os
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import psutil
@@ -10,6 +7,7 @@ import torch
 
 from breakeven_core.errors import ConfigError
 from breakeven_engine.kernels import Kernels
+from breakeven_engine.limits import cpu_limit, memory_limit
 
 if TYPE_CHECKING:
     from breakeven_engine.runner.runner import Runner
@@ -19,7 +17,6 @@ _GIB = 1 << 30
 _GPU_OVERHEAD = 3 * _GIB // 2
 # Host memory is shared with other programs, so a CPU engine does not take all that it could.
 _CPU_DEFAULT_POOL = 4 * _GIB
-CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 
 def claim_device(threads: int | None) -> torch.device:
@@ -50,10 +47,27 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
 
 
-def describe(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    return f"{torch.get_num_threads()} CPU threads"
+def choose_kv_dtype(name: str, dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    if name == "auto":
+        return dtype
+    if device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        raise ConfigError(f"--kv-cache-dtype {name} needs an Ada or Hopper GPU, or a later one")
+    return torch.float8_e4m3fn
+
+
+def describe(device: torch.device, dtype: torch.dtype) -> str:
+    on_gpu = device.type == "cuda"
+    name = (
+        torch.cuda.get_device_name(device) if on_gpu else f"{torch.get_num_threads()} CPU threads"
+    )
+    return f"{name}, {str(dtype).removeprefix('torch.')}"
+
+
+def programs_at_once(device: torch.device) -> int:
+    """How many attention programs fill the GPU. Zero on a CPU."""
+    if device.type != "cuda":
+        return 0
+    return 2 * int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
 def require_memory(device: torch.device, weight_bytes: int, gpu_share: float) -> None:
@@ -89,28 +103,6 @@ def default_pool_pages(runner: "Runner", room_pages: int, at_least_tokens: int) 
     one_request = -(-at_least_tokens // geometry.block_size) + geometry.state_pages
     modest = min(room_pages * 2 // 3, _CPU_DEFAULT_POOL // geometry.page_bytes)
     return min(room_pages, max(modest, one_request))
-
-
-def cpu_limit(root: Path = CGROUP_ROOT) -> int:
-    """Whole CPUs. More threads than the container's quota would only be throttled."""
-    quota = _numbers(root / "cpu.max") or [
-        *_numbers(root / "cpu/cpu.cfs_quota_us"),
-        *_numbers(root / "cpu/cpu.cfs_period_us"),
-    ]
-    allowed = quota[0] // quota[1] if len(quota) == 2 else math.inf
-    return int(max(min(allowed, len(os.sched_getaffinity(0))), 1))
-
-
-def memory_limit(root: Path = CGROUP_ROOT) -> float:
-    limits = _numbers(root / "memory.max") + _numbers(root / "memory/memory.limit_in_bytes")
-    return min(limits, default=math.inf)
-
-
-def _numbers(path: Path) -> list[int]:
-    """A cgroup file's limits. "max" and -1 mean none."""
-    return (
-        [int(word) for word in path.read_text().split() if word.isdigit()] if path.exists() else []
-    )
 
 
 def _host_room() -> int:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from breakeven_engine.engine import StepResult
-from breakeven_engine.kernels.inputs import Batch, BatchShape, Memory
+from breakeven_engine.kernels.inputs import Batch, BatchShape, Geometry, Memory
 from breakeven_engine.messages import Sampling
 from breakeven_engine.models.decoder import Decoder
-from breakeven_engine.runner import staging
+from breakeven_engine.runner import hardware, staging
 from breakeven_engine.runner.graphs import Graphs, graph_shapes
 from breakeven_engine.runner.sampling import PendingLogprobs, sample
 from breakeven_engine.runner.transfer import Moment, pinned, to_device, to_host
@@ -47,18 +47,20 @@ class Runner:
     def __init__(
         self,
         model: Decoder,
-        block_size: int,
+        geometry: Geometry,
         max_sequences: int,
         token_budget: int,
         max_model_len: int,
     ) -> None:
         self.device = model.weights.device
-        self.geometry = model.needs.geometry(block_size, model.weights.dtype)
+        self.geometry = geometry
+        self.description = hardware.describe(self.device, model.weights.dtype)
         self.overlaps = self.device.type == "cuda"
         self._model = model
         self._max_sequences = max_sequences
         self._token_budget = token_budget
         self._max_model_len = max_model_len
+        self._programs = hardware.programs_at_once(self.device)
         self._graphs = Graphs()
         # The last step's tokens stay on the device, so the next step need not wait for them.
         self._samples = torch.zeros(max_sequences, dtype=torch.int32, device=self.device)
@@ -72,7 +74,7 @@ class Runner:
 
     def run_largest_step(self) -> None:
         """Takes as much working memory as any step can. It needs no pool."""
-        shape = BatchShape(self._token_budget, min(self._max_sequences, self._token_budget), 1)
+        shape = BatchShape(self._token_budget, min(self._max_sequences, self._token_budget), 1, 1)
         self._forward(to_device(self._padding(shape), self.device), shape)
         rows = max(self._max_sequences, _SCORED_AT_ONCE)
         weights = self._model.weights
@@ -85,12 +87,13 @@ class Runner:
         self.memory = self._memory(pages)
         if self.device.type != "cuda":
             return
-        shapes = graph_shapes(self._max_sequences, self._token_budget)
+        readings = self._programs // self.geometry.kv_heads + 1
+        shapes = graph_shapes(self._max_sequences, self._token_budget, readings)
         size = max(map(staging.staged_size, shapes))
         self._graph_input = torch.zeros(size, dtype=torch.int32, device=self.device)
         self._graph_output = torch.empty(
             (max(shape.tokens for shape in shapes), self._model.hidden_size),
-            dtype=self.geometry.dtype,
+            dtype=self._model.weights.dtype,
             device=self.device,
         )
 
@@ -103,10 +106,13 @@ class Runner:
 
     def launch(self, plan: Plan) -> _Step:
         tokens = len(plan.decodes) + sum(chunk.end - chunk.start for chunk in plan.prefills)
-        needed = BatchShape(tokens, len(plan.decodes), len(plan.prefills))
+        shared = staging.shared_readings(plan, self.geometry, self._programs)
+        needed = BatchShape(tokens, len(plan.decodes), len(plan.prefills), len(shared))
         graph = self._graphs.fitting(needed)
         start = Moment(self.device)
-        staged = staging.stage(plan, graph or needed, self.geometry.block_size, self._sample_of)
+        staged = staging.stage(
+            plan, shared, graph or needed, self.geometry.block_size, self._sample_of
+        )
         if (updates := staging.table_updates(plan, self.memory)) is not None:
             places, pages = to_device(updates, self.device)
             self.memory.tables[places] = pages
@@ -138,7 +144,7 @@ class Runner:
         return Memory(self.geometry, pages, self._max_sequences, row_pages, self.device)
 
     def _padding(self, shape: BatchShape) -> staging.Ints:
-        return staging.stage(Plan([], [], {}), shape, self.geometry.block_size, {})
+        return staging.stage(Plan([], [], {}), [], shape, self.geometry.block_size, {})
 
     def _load_graph_input(self, staged: staging.Ints) -> None:
         self._graph_input[: len(staged)].copy_(pinned(staged, self.device), non_blocking=True)
@@ -165,6 +171,8 @@ class Runner:
         for first in range(max(chunk.start, len(sequence.prompt_logprobs)), end, _SCORED_AT_ONCE):
             last = min(first + _SCORED_AT_ONCE, end)
             logits = self._model.logits(hidden[first - chunk.start : last - chunk.start])
-            targets = to_device(np.int64(sequence.tokens[first + 1 : last + 1]), self.device)
+            targets = to_device(
+                np.array(sequence.tokens[first + 1 : last + 1], np.int64), self.device
+            )
             parts.append(PendingLogprobs(logits, targets, sequence.sampling.logprobs or 0))
         return parts

@@ -15,35 +15,21 @@ def sample(logits: Tensor, rules: Rows[Sampling], positions: Rows[int], kernels:
     if not any(rule.temperature for rule in rules):
         return logits.argmax(-1)
     device, vocab = logits.device, logits.shape[1]
-    settings = [(rule.temperature, rule.top_p, min(rule.top_k or vocab, vocab)) for rule in rules]
-    temperatures, top_p, top_k = (
-        to_device(np.ascontiguousarray(column), device) for column in np.float32(settings).T
+
+    def column(values: list[float] | list[int], kind: type[np.generic]) -> Tensor:
+        return to_device(np.array(values, kind), device)
+
+    temperatures = column([rule.temperature for rule in rules], np.float32)
+    top_p = column([rule.top_p if rule.temperature else 1 for rule in rules], np.float32)
+    top_k = column(
+        [min(rule.top_k or vocab, vocab) if rule.temperature else vocab for rule in rules], np.int32
     )
-    floors = torch.full_like(temperatures, -torch.inf)
-    cut = [i for i, rule in enumerate(rules) if rule.temperature and (rule.top_p < 1 or rule.top_k)]
-    if cut:
-        rows = to_device(np.array(cut), device)
-        floors[rows] = _floors(logits[rows], temperatures[rows], top_p[rows], top_k[rows])
     seeds = [
         hash((rule.seed, position)) & 0x7FFFFFFF  # tuples of ints hash alike in every process
         for rule, position in zip(rules, positions, strict=True)
     ]
-    scores = kernels.perturb(logits, temperatures, floors, to_device(np.int32(seeds), device))
-    return scores.argmax(-1)
-
-
-def _floors(logits: Tensor, temperatures: Tensor, top_p: Tensor, top_k: Tensor) -> Tensor:
-    """The lowest logit that survives top-k and then top-p."""
-    if logits.is_cuda:
-        ranked = logits.sort(descending=True).values.float()
-    else:  # numpy's sort is vectorised, and twenty times as fast
-        ranked = torch.from_numpy(np.sort(logits.float().neg().numpy())).neg_()
-    allowed = torch.arange(logits.shape[1], device=logits.device) < top_k[:, None]
-    weights = ((ranked - ranked[:, :1]) / temperatures[:, None]).exp_().mul_(allowed)
-    reached = weights.cumsum_(-1)
-    last = torch.searchsorted(reached, reached[:, -1:] * top_p[:, None])
-    last = torch.where(top_p[:, None] < 1, last, logits.shape[1]).minimum(top_k[:, None].long() - 1)
-    return ranked.gather(1, last)[:, 0]
+    floors = kernels.floors(logits, temperatures, top_p, top_k)
+    return kernels.perturb(logits, temperatures, floors, column(seeds, np.int32)).argmax(-1)
 
 
 class PendingLogprobs:

@@ -2,17 +2,33 @@
 
 import math
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from breakeven_engine.kernels.inputs import TILE, BatchShape, Memory
+from breakeven_engine.kernels.inputs import (
+    MOST_SHARED_PARTS,
+    SHARED_QUERIES,
+    TILE,
+    BatchShape,
+    Geometry,
+    Memory,
+)
 from breakeven_engine.sequence import Plan, Sequence
 
 Ints = NDArray[np.int32]
 Flat = TypeVar("Flat", Ints, Tensor)
+
+
+class Reading(NamedTuple):
+    """One pass over shared keys, for several decodes."""
+
+    readers: list[int]
+    first_key: int
+    end_key: int
+    part: int
 
 
 def _padded(shape: tuple[int, ...]) -> int:
@@ -32,12 +48,37 @@ def tables_in(flat: Flat, shape: BatchShape) -> list[Flat]:
     return tables
 
 
+def shared_readings(plan: Plan, geometry: Geometry, programs: int) -> list[Reading]:
+    """Cuts the plan's shared prefixes into about enough pieces to occupy `programs` programs."""
+    at_once = max(SHARED_QUERIES // (geometry.heads // geometry.kv_heads), 1)
+    if not programs:  # a CPU takes each group whole
+        at_once = len(plan.decodes)
+    teams = [
+        (group.members[first : first + at_once], group.tokens)
+        for group in plan.shared
+        for first in range(0, len(group.members), at_once)
+    ]
+    even_share = sum(tokens for _, tokens in teams) * geometry.kv_heads // max(programs, 1)
+    readings = []
+    for readers, tokens in teams:
+        span = -(-max(even_share, -(-tokens // MOST_SHARED_PARTS), 256) // 64) * 64
+        for part, first in enumerate(range(0, tokens, span)):
+            readings.append(Reading(readers, first, min(first + span, tokens), part))
+    return readings
+
+
 def stage(
-    plan: Plan, shape: BatchShape, block_size: int, last_samples: Mapping[Sequence, int]
+    plan: Plan,
+    shared: list[Reading],
+    shape: BatchShape,
+    block_size: int,
+    last_samples: Mapping[Sequence, int],
 ) -> Ints:
     """Fills the tables that `Batch` describes, padded to `shape`."""
     flat = np.zeros(staged_size(shape), np.int32)
-    token_ids, positions, kv_slots, decodes, prefills, saves, tiles = tables_in(flat, shape)
+    token_ids, positions, kv_slots, decodes, prefills, saves, tiles, readings, readers = tables_in(
+        flat, shape
+    )
     kv_slots[:] = tiles[:] = -1
 
     first = len(plan.decodes)
@@ -52,7 +93,17 @@ def stage(
             values += sequence.row, chunk.end, chunk.source_slot, sequence.slot
         columns = np.array(values, np.int32).reshape(first, -1)
         token_ids[:first], positions[:first], kv_slots[:first] = columns[:, :3].T
-        decodes[:first] = columns[:, 3:]
+        decodes[:first, :4] = columns[:, 3:]
+
+    listed = 0
+    for index, (members, first_key, end_key, part) in enumerate(shared):
+        if not part:
+            readers[listed : listed + len(members)] = members
+            listed += len(members)
+        row = plan.decodes[members[0]].sequence.row
+        readings[index] = row, first_key, end_key, listed - len(members), len(members), part
+        if index + 1 == len(shared) or not shared[index + 1].part:
+            decodes[members, 4:] = end_key, part + 1
 
     by_length = []
     for index, chunk in enumerate(plan.prefills):

@@ -117,7 +117,7 @@ class EngineServer:
             switch = msgspec.json.decode(await request.read(), type=protocol.CachingSwitch)
         except msgspec.DecodeError as error:
             raise RequestError(f'the body must be like {{"enabled": true}}: {error}') from None
-        return serving.json_response(await self._worker.set_caching(switch.enabled))
+        return serving.json_response(await self._worker.set_caching(switch.enabled, switch.fill))
 
     async def _events(self, request: web.Request) -> web.StreamResponse:
         socket = web.WebSocketResponse(compress=False, timeout=1)
@@ -157,7 +157,7 @@ async def serve(
             layout = worker.state.layout
             log.info(
                 "serving %s on %s port %d (%s; cache of %d tokens; context of %d)",
-                *(names[0], *listener.getsockname()[:2], worker.ready.device),
+                *(names[0], *listener.getsockname()[:2], worker.state.device),
                 *(layout.capacity_blocks * layout.block_size, worker.state.max_model_len),
             )
             await worker.beat()

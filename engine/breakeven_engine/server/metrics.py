@@ -46,6 +46,6 @@ class Metrics(Collector):
             ("used_blocks", "Cache blocks that running requests hold.", load.used_blocks),
             ("capacity_blocks", "Cache blocks in all.", layout.capacity_blocks),
             ("block_size_tokens", "Tokens per cache block.", layout.block_size),
-            ("cuda_graphs", "CUDA graphs captured.", self._worker.ready.cuda_graphs),
+            ("cuda_graphs", "CUDA graphs captured.", state.cuda_graphs),
         ):
             yield GaugeMetricFamily(_PREFIX + name, meaning, value)

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Iterator
 
 import msgspec
@@ -64,7 +65,7 @@ class WorkerClient:
         self._generations: dict[int, Generation] = {}
         self._subscribers: set[Events] = set()
         self._joining: set[Events] = set()
-        self._state_changed = asyncio.Event()
+        self._switches: deque[asyncio.Event] = deque()
         self._last_report = time.monotonic()
         self._sequence = 0
 
@@ -133,12 +134,11 @@ class WorkerClient:
             if not generation.finished:
                 self._send(messages.Stop(request.id, generation.kept_tokens))
 
-    async def set_caching(self, enabled: bool) -> EngineState:
-        if self.state.caching != enabled:
-            self._send(messages.SetCaching(enabled))
-        while self.state.caching != enabled:
-            self._state_changed.clear()
-            await self._state_changed.wait()
+    async def set_caching(self, enabled: bool, fill: bool) -> EngineState:
+        switched = asyncio.Event()
+        self._switches.append(switched)
+        self._send(messages.SetCaching(enabled, fill))
+        await switched.wait()
         return self.state
 
     @contextlib.contextmanager
@@ -169,6 +169,8 @@ class WorkerClient:
                         generation.put(output)
             case messages.Changed():
                 self._publish(report)
+            case messages.Switched():
+                self._switches.popleft().set()
             case Ready():
                 self.ready = report
                 self.loaded.set()
@@ -177,7 +179,6 @@ class WorkerClient:
 
     def _publish(self, changed: messages.Changed) -> None:
         self.state = changed.state
-        self._state_changed.set()
         self._sequence += not changed.requested
         audience = list(self._joining if changed.requested else self._subscribers)
         if changed.requested:

@@ -1,21 +1,25 @@
 """Paged attention by gathering keys and values. The indices are worked out once per step."""
 
+from collections.abc import Callable
 from itertools import groupby
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from breakeven_engine.kernels.cpu.pointwise import normalized
-from breakeven_engine.kernels.inputs import Batch, HeadNorms
+from breakeven_engine.kernels.inputs import FP8_MAX, Batch, HeadNorms
 
 # Bounds the memory of one gather, and keeps it near the size of the processor's cache.
 _GATHER_TOKENS = 16384
 
+_flash: Callable[..., tuple[Tensor, Tensor]] = (
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+)
+
 
 class _Group(NamedTuple):
-    """Decodes of about one length, or one prefill chunk."""
+    """One prefill chunk, decodes of about one length, or the readers of shared keys."""
 
     tokens: Tensor | slice
     kv_rows: Tensor
@@ -57,36 +61,60 @@ def rotate_and_store(
         batch.memo["stores"] = slice(None) if everything else stored, rows
     stored, rows = batch.memo["stores"]
     keys, values = _layer_rows(batch, layer)
-    keys.index_copy_(0, rows, both[stored, heads:])
-    values.index_copy_(0, rows, v[stored])
+    _store(keys, rows, both[stored, heads:])
+    _store(values, rows, v[stored])
     return both[:, :heads]
 
 
 def attend(q: Tensor, batch: Batch, layer: int, scale: float, window: int) -> Tensor:
     """Causal attention over the cache. A `window` above 0 limits how many keys a query sees."""
     if ("groups", window) not in batch.memo:
-        batch.memo["groups", window] = [
-            *_decode_groups(batch, window),
-            *_prefill_groups(batch, window),
-        ]
-    keys, values = _layer_rows(batch, layer)
+        groups = _prefill_groups(batch, window), _decode_groups(batch, window), _readings(batch)
+        batch.memo["groups", window] = groups
+    prefills, decodes, readings = batch.memo["groups", window]
+    caches, kv_heads = _layer_rows(batch, layer), batch.memory.geometry.kv_heads
     out = torch.empty(q.shape, dtype=q.dtype)
-    for tokens, rows, mask in batch.memo["groups", window]:
+
+    def flash(queries: Tensor, group: _Group, causal: bool = False) -> tuple[Tensor, Tensor]:
+        """Returns the log of each query's softmax mass as well."""
+        rows, mask = group.kv_rows, group.mask
         k, v = (
-            part.index_select(0, rows.view(-1)).unflatten(0, rows.shape).transpose(1, 2)
-            for part in (keys, values)
+            cache.index_select(0, rows.view(-1))
+            .to(q.dtype)
+            .unflatten(0, rows.shape)
+            .transpose(1, 2)
+            for cache in caches
         )
-        if isinstance(tokens, slice):
-            queries = q[None, tokens].transpose(1, 2)
-            out[tokens] = scaled_dot_product_attention(
-                queries, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True
-            )[0].transpose(0, 1)
-        else:  # the query heads that share a KV head stand in for query positions
-            queries = q[tokens].unflatten(1, (k.shape[1], -1))
-            out[tokens] = scaled_dot_product_attention(queries, k, v, mask, scale=scale).flatten(
-                1, 2
-            )
+        bias = None if mask is None else mask.to(q.dtype)
+        return _flash(queries, k, v, is_causal=causal, attn_mask=bias, scale=scale)
+
+    for group in prefills:
+        queries = q[None, group.tokens].transpose(1, 2)
+        out[group.tokens] = flash(queries, group, group.mask is None)[0][0].transpose(0, 1)
+
+    # In a decode, the query heads that share a KV head stand in for query positions.
+    q, grouped = q.unflatten(1, (kv_heads, -1)), out.unflatten(1, (kv_heads, -1))
+    log_masses = torch.empty(q.shape[:-1])
+    for group in decodes:
+        grouped[group.tokens], log_masses[group.tokens] = flash(q[group.tokens], group)
+    for group in readings:
+        queries = q[group.tokens].transpose(0, 1)
+        part, log_mass = (
+            result[0].unflatten(1, queries.shape[1:3]).transpose(0, 1)
+            for result in flash(queries.flatten(1, 2)[None], group)
+        )
+        so_far = log_masses[group.tokens]
+        share = (log_mass - so_far).sigmoid_()[..., None]
+        grouped[group.tokens] = grouped[group.tokens].float().lerp_(part.float(), share).to(q.dtype)
+        log_masses[group.tokens] = so_far.logaddexp(log_mass)
     return out
+
+
+def _store(cache: Tensor, rows: Tensor, new: Tensor) -> None:
+    if cache.dtype != new.dtype:  # fp8, which torch cannot index
+        cache = cache.view(torch.uint8)
+        new = new.clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
+    cache.index_copy_(0, rows, new)
 
 
 def _layer_rows(batch: Batch, layer: int) -> tuple[Tensor, Tensor]:
@@ -106,13 +134,13 @@ def _gather_rows(batch: Batch, table_rows: Tensor, positions: Tensor) -> Tensor:
     return _kv_rows(batch, pages, positions % size)
 
 
-def _bias(visible: Tensor, batch: Batch) -> Tensor:
-    return torch.where(visible, 0, -torch.inf).to(batch.memory.geometry.dtype)
+def _bias(visible: Tensor) -> Tensor:
+    return torch.where(visible, 0, -torch.inf)
 
 
 def _decode_groups(batch: Batch, window: int) -> list[_Group]:
     ends = batch.decodes[:, 1].long()
-    spans = ends.clamp(max=window) if window else ends
+    spans = ends.clamp(max=window) if window else ends - batch.decodes[:, 4]
     sizes = spans.tolist()
     live = sorted((i for i, size in enumerate(sizes) if size), key=sizes.__getitem__)
     groups = []
@@ -123,7 +151,7 @@ def _decode_groups(batch: Batch, window: int) -> list[_Group]:
             # Padding rereads the last key: what lies beyond it may be NaN, which no mask hides.
             rows = _gather_rows(batch, batch.decodes[tokens, 0], positions.minimum(end - 1))
             visible = positions < end
-            mask = None if visible.all() else _bias(visible, batch)[:, None, None]
+            mask = None if visible.all() else _bias(visible)[:, None, None]
             groups.append(_Group(tokens, rows, mask))
     return groups
 
@@ -137,7 +165,19 @@ def _prefill_groups(batch: Batch, window: int) -> list[_Group]:
             if start or window:
                 queries = torch.arange(start, start + count)[:, None]
                 visible = keys <= queries
-                mask = _bias(visible & (keys > queries - window) if window else visible, batch)
+                mask = _bias(visible & (keys > queries - window) if window else visible)
             rows = _gather_rows(batch, torch.tensor([table_row]), keys[None])
             groups.append(_Group(slice(first, first + count), rows, mask))
     return groups
+
+
+def _readings(batch: Batch) -> list[_Group]:
+    return [
+        _Group(
+            batch.readers[first_reader : first_reader + readers].long(),
+            _gather_rows(batch, torch.tensor([table_row]), torch.arange(first, end)[None]),
+            None,
+        )
+        for table_row, first, end, first_reader, readers, _ in batch.readings.tolist()
+        if readers
+    ]

@@ -1,6 +1,5 @@
 """Operations on each token by itself. Norm weights are fp32."""
 
-import torch
 from torch import Tensor
 from torch.nn.functional import relu, silu
 
@@ -35,23 +34,3 @@ def activate(x: Tensor, gated: bool) -> Tensor:
         return relu(x, inplace=True).square_()
     gate, up = x.chunk(2, dim=-1)
     return silu(gate).mul_(up)
-
-
-def perturb(logits: Tensor, temperatures: Tensor, floors: Tensor, seeds: Tensor) -> Tensor:
-    """Scores whose argmax is a sample, leaving out logits below the floor.
-
-    The Gumbel noise is a hash of seed and token, so a seeded request gets the same noise in any
-    batch and on any device.
-    """
-    tokens = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
-    bits = _mix(_mix(tokens) ^ seeds[:, None])
-    uniform = ((bits & 0x7FFFFF) + 0.5) / (1 << 23)
-    scores = logits - temperatures[:, None] * uniform.log_().neg_().log_()
-    return scores.masked_fill_(logits < floors[:, None], -torch.inf)
-
-
-def _mix(x: Tensor) -> Tensor:
-    """Scrambles int32s. The masks make the shifts logical."""
-    x = (x ^ ((x >> 16) & 0xFFFF)) * 0x21F0AAAD
-    x = (x ^ ((x >> 15) & 0x1FFFF)) * 0x735A2D97
-    return x ^ ((x >> 15) & 0x1FFFF)

@@ -5,14 +5,23 @@ the batch's tables on the device, so any step can be captured in a CUDA graph.
 """
 
 from breakeven_engine.kernels import Kernels
-from breakeven_engine.kernels.gpu import attention, convolution, experts, pointwise, rotary, scan
+from breakeven_engine.kernels.gpu import (
+    attention,
+    convolution,
+    experts,
+    pointwise,
+    rotary,
+    sampling,
+    scan,
+)
 
 
 class TritonKernels(Kernels):
     add_norm = staticmethod(pointwise.add_norm)
     gated_norm = staticmethod(pointwise.gated_norm)
     activate = staticmethod(pointwise.activate)
-    perturb = staticmethod(pointwise.perturb)
+    floors = staticmethod(sampling.floors)
+    perturb = staticmethod(sampling.perturb)
     rotate_and_store = staticmethod(rotary.rotate_and_store)
     attend = staticmethod(attention.attend)
     convolve = staticmethod(convolution.convolve)

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from breakeven_engine.kernels.gpu.tiles import dot, padded
-from breakeven_engine.kernels.inputs import TILE, Batch
+from breakeven_engine.kernels.inputs import MOST_SHARED_PARTS, SHARED_QUERIES, TILE, Batch
 
 # Enough programs to fill a large GPU a few times over.
 _DECODE_PROGRAMS = 1024
@@ -46,11 +46,13 @@ def _absorb(
         read = tl.minimum(key, end - 1) if MASKED else key
         page = tl.load(pages + read // BLOCK_SIZE).to(tl.int64)
         place = keys + (page * PAGE + read % BLOCK_SIZE * TOKEN)[:, None] + channel
-        k = tl.load(place, channel < DIM, 0.0)
-        v = tl.load(place + BLOCK_SIZE * TOKEN, channel < DIM, 0.0)
+        k = tl.load(place, channel < DIM, 0.0).to(q.dtype)
+        v = tl.load(place + BLOCK_SIZE * TOKEN, channel < DIM, 0.0).to(q.dtype)
         scores = dot(q, tl.trans(k)) * scale
         if MASKED:
-            visible = (key[None, :] <= positions[:, None]) & (key[None, :] < end)
+            visible = key[None, :] < end
+            if positions is not None:
+                visible &= key[None, :] <= positions[:, None]
             if WINDOW:
                 visible &= key[None, :] > positions[:, None] - WINDOW
             scores = tl.where(visible, scores, float("-inf"))
@@ -119,22 +121,25 @@ def _prefill(
 
 
 @triton.jit
-def _split(
-    length: tl.tensor, splits: tl.tensor, WINDOW: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The first key that a decode sees, and how many keys each of its programs takes."""
-    first = tl.maximum(length - WINDOW, 0) if WINDOW else 0
-    return first, tl.maximum(tl.cdiv(length - first, splits * 64) * 64, _LEAST_SPLIT_KEYS)
+def _own_keys(
+    row: tl.tensor, splits: tl.tensor, WINDOW: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Where the keys that a decode reads alone begin and end, and how many go in each split."""
+    end = tl.load(row + 1)
+    first = tl.maximum(end - WINDOW, 0) if WINDOW else tl.load(row + 4)
+    return first, end, tl.maximum(tl.cdiv(end - first, splits * 64) * 64, _LEAST_SPLIT_KEYS)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["room"])
 def _decode(
     queries: tl.tensor,
     parts: tl.tensor,
     log_masses: tl.tensor,
     cache: tl.tensor,
     page_table: tl.tensor,
-    decodes: tl.tensor,
+    table: tl.tensor,
+    readers: tl.tensor,
+    room: int,
     scale: float,
     ROW_PAGES: tl.constexpr,
     HEADS: tl.constexpr,
@@ -147,57 +152,68 @@ def _decode(
     BLOCK_N: tl.constexpr,
     BLOCK_M: tl.constexpr,
 ) -> None:
-    kv_head, token, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    length = tl.load(decodes + 4 * token + 1)
-    first, span = _split(length, tl.num_programs(2), WINDOW)
-    first += split * span
-    if first >= length:
+    """One part of the result: a split of one decode's own keys or, with `readers`, a reading."""
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    kv_head, row, query = tl.program_id(0), table + 6 * tl.program_id(1), tl.arange(0, BLOCK_M)
+    if readers is None:
+        first, end, span = _own_keys(row, tl.num_programs(2), WINDOW)
+        first += tl.program_id(2) * span
+        end = tl.minimum(first + span, end)
+        token, real, part = tl.program_id(1), query < GROUP, tl.load(row + 5) + tl.program_id(2)
+    else:
+        first, end, part = tl.load(row + 1), tl.load(row + 2), tl.load(row + 5)
+        real = query < tl.load(row + 4) * GROUP
+        token = tl.load(readers + tl.load(row + 3) + query // GROUP, real, 0)
+    if first >= end:
         return
-    member = tl.arange(0, BLOCK_M)
-    head = token * HEADS + kv_head * (HEADS // KV_HEADS) + member
+    head = token * HEADS + kv_head * GROUP + query % GROUP
     channel = tl.arange(0, BLOCK_D)[None, :]
-    live = (member[:, None] < HEADS // KV_HEADS) & (channel < DIM)
+    live = real[:, None] & (channel < DIM)
     q = tl.load(queries + head[:, None] * DIM + channel, live, 0.0)
-    pages = page_table + tl.load(decodes + 4 * token).to(tl.int64) * ROW_PAGES
+    keys, pages = cache + kv_head * DIM, page_table + tl.load(row).to(tl.int64) * ROW_PAGES
     out = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     peak, mass = tl.full((BLOCK_M,), _LOWEST, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
-    positions, end = tl.full((BLOCK_M,), -1, tl.int32) + length, tl.minimum(first + span, length)
     out, peak, mass = _absorb(
-        out, peak, mass, q, positions, cache + kv_head * DIM, pages, first, end, scale,
+        out, peak, mass, q, None, keys, pages, first, end, scale,
         True, 0, DIM, KV_HEADS * DIM, PAGE, BLOCK_SIZE, BLOCK_N,
     )  # fmt: skip
-    part = head * tl.num_programs(2) + split
-    tl.store(parts + part[:, None] * DIM + channel, out / mass[:, None], live)
-    tl.store(log_masses + part, peak + tl.log2(mass), member < HEADS // KV_HEADS)
+    place = head.to(tl.int64) * room + part
+    tl.store(parts + place[:, None] * DIM + channel, out / mass[:, None], live)
+    tl.store(log_masses + place, peak + tl.log2(mass), real)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["splits", "room"])
 def _merge(
     parts: tl.tensor,
     log_masses: tl.tensor,
     outs: tl.tensor,
     decodes: tl.tensor,
     splits: int,
+    room: int,
     WINDOW: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_S: tl.constexpr,
 ) -> None:
-    token = tl.program_id(1)
-    length = tl.load(decodes + 4 * token + 1)
-    if length == 0:
+    row = decodes + 6 * tl.program_id(1)
+    first, end, span = _own_keys(row, splits, WINDOW)
+    if end == 0:
         return
-    first, span = _split(length, splits, WINDOW)
-    head = token * tl.num_programs(0) + tl.program_id(0)
-    split, channel = tl.arange(0, BLOCK_S), tl.arange(0, BLOCK_D)
-    used = first + split * span < length
-    part = head * splits + split
-    log_mass = tl.load(log_masses + part, used, float("-inf"))
-    weights = tl.exp2(log_mass - tl.max(log_mass))
-    live = used[:, None] & (channel[None, :] < DIM)
-    values = tl.load(parts + part[:, None] * DIM + channel[None, :], live, 0.0)
-    out = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
-    tl.store(outs + head * DIM + channel, out, channel < DIM)
+    count = tl.load(row + 5) + tl.cdiv(end - first, span)
+    head = tl.program_id(1).to(tl.int64) * tl.num_programs(0) + tl.program_id(0)
+    channel = tl.arange(0, BLOCK_D)
+    out, peak, mass = tl.zeros((BLOCK_D,), tl.float32), tl.full((), _LOWEST, tl.float32), 0.0
+    for start in range(0, count, BLOCK_S):
+        part = start + tl.arange(0, BLOCK_S)
+        place = head * room + part
+        log_mass = tl.load(log_masses + place, part < count, float("-inf"))
+        live = (part[:, None] < count) & (channel[None, :] < DIM)
+        values = tl.load(parts + place[:, None] * DIM + channel[None, :], live, 0.0)
+        new_peak = tl.maximum(peak, tl.max(log_mass))
+        weights, fade = tl.exp2(log_mass - new_peak), tl.exp2(peak - new_peak)
+        out = out * fade + tl.sum(values * weights[:, None], 0)
+        peak, mass = new_peak, mass * fade + tl.sum(weights)
+    tl.store(outs + head * DIM + channel, out / mass, channel < DIM)
 
 
 def attend(q: Tensor, batch: Batch, layer: int, scale: float, window: int) -> Tensor:
@@ -208,29 +224,37 @@ def attend(q: Tensor, batch: Batch, layer: int, scale: float, window: int) -> Te
     # Wider rows get smaller tiles, to fit shared memory on every GPU.
     roomy = padded(dim) * q.itemsize <= 256
     constants = (
-        *(memory.page_table.shape[1], heads, geometry.kv_heads, window, dim),
+        *(scale, memory.page_table.shape[1], heads, geometry.kv_heads, window, dim),
         *(geometry.page_elements, geometry.block_size, padded(dim), 64 if roomy else 32),
     )
     stages = 3 if roomy else 2
     if tiles := batch.tiles.shape[0]:
         tokens = TILE if roomy else TILE // 2
         _prefill[heads, tiles, TILE // tokens](
-            *(q, out, *paging, batch.prefills, batch.tiles, scale, *constants, tokens),
+            *(q, out, *paging, batch.prefills, batch.tiles, *constants, tokens),
             num_warps=8 if roomy else 4,
             num_stages=stages,
         )
     if rows := batch.decodes.shape[0]:
+        readings, group = batch.readings.shape[0], heads // geometry.kv_heads
         splits = min(max(_DECODE_PROGRAMS // (rows * geometry.kv_heads), 4), _MOST_SPLITS)
-        parts = q.new_empty((rows, heads, splits, dim), dtype=torch.float32)
-        log_masses = q.new_empty((rows, heads, splits), dtype=torch.float32)
+        room = splits + MOST_SHARED_PARTS * bool(readings)
+        parts = q.new_empty((rows, heads, room, dim), dtype=torch.float32)
+        log_masses = q.new_empty((rows, heads, room), dtype=torch.float32)
+        tensors = q, parts, log_masses, *paging
+        if readings:
+            _decode[geometry.kv_heads, readings](
+                *(*tensors, batch.readings, batch.readers, room, *constants),
+                padded(max(SHARED_QUERIES, group)),
+                num_stages=stages,
+            )
         _decode[geometry.kv_heads, rows, splits](
-            *(q, parts, log_masses, *paging, batch.decodes, scale, *constants),
-            padded(heads // geometry.kv_heads),
-            num_stages=stages,
+            *tensors, batch.decodes, None, room, *constants, padded(group), num_stages=stages
         )
+        few = splits <= 16  # then there are many rows, and small programs serve them best
         _merge[heads, rows](
-            *(parts, log_masses, out, batch.decodes, splits, window, dim, padded(dim)),
-            16 if splits <= 16 else _MOST_SPLITS,
-            num_warps=2 if splits <= 16 else 4,
+            *(parts, log_masses, out, batch.decodes, splits, room, window, dim, padded(dim)),
+            8 if few else _MOST_SPLITS,
+            num_warps=1 if few else 4,
         )
     return out

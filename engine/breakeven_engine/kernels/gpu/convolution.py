@@ -44,7 +44,7 @@ def _decode(
     BLOCK: tl.constexpr,
 ) -> None:
     token = tl.program_id(1)
-    row = decodes + 4 * token
+    row = decodes + 6 * token
     length, source, target = tl.load(row + 1), tl.load(row + 2), tl.load(row + 3)
     if length == 0:
         return

@@ -111,39 +111,3 @@ def activate(x: Tensor, gated: bool) -> Tensor:
     out = x.new_empty(tokens, width) if gated else x
     _activate[tokens, triton.cdiv(width, _SPAN)](x, out, width, gated, _SPAN, num_warps=8)
     return out
-
-
-@triton.jit
-def _mix(x: tl.tensor) -> tl.tensor:
-    x = (x ^ (x >> 16)) * 0x21F0AAAD
-    x = (x ^ (x >> 15)) * 0x735A2D97
-    return x ^ (x >> 15)
-
-
-@triton.jit
-def _perturb(
-    logits: tl.tensor,
-    temperatures: tl.tensor,
-    floors: tl.tensor,
-    seeds: tl.tensor,
-    out: tl.tensor,
-    VOCAB: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    token = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    logit = tl.load(logits + row * VOCAB + token, token < VOCAB).to(tl.float32)
-    bits = _mix(_mix(token.to(tl.uint32)) ^ tl.load(seeds + row).to(tl.uint32))
-    uniform = ((bits & 0x7FFFFF).to(tl.float32) + 0.5) / (1 << 23)
-    score = logit - tl.load(temperatures + row) * tl.log(-tl.log(uniform))
-    score = tl.where(logit < tl.load(floors + row), float("-inf"), score)
-    tl.store(out + row * VOCAB + token, score, token < VOCAB)
-
-
-def perturb(logits: Tensor, temperatures: Tensor, floors: Tensor, seeds: Tensor) -> Tensor:
-    rows, vocab = logits.shape
-    out = torch.empty_like(logits, dtype=torch.float32)
-    _perturb[rows, triton.cdiv(vocab, _SPAN)](
-        logits, temperatures, floors, seeds, out, vocab, _SPAN
-    )
-    return out

@@ -5,7 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from breakeven_engine.kernels.gpu.tiles import padded
-from breakeven_engine.kernels.inputs import Batch, HeadNorms
+from breakeven_engine.kernels.inputs import FP8_MAX, Batch, HeadNorms
+
+_FP8_MAX = tl.constexpr(FP8_MAX)
 
 
 @triton.jit
@@ -32,6 +34,13 @@ def _rotated(
         angle = rotation + tl.program_id(0).to(tl.int64) * 2 * HALF + channel % HALF
         cos, sin = tl.load(angle, turns, 1.0), tl.load(angle + HALF, turns, 0.0)
         x = x * cos + partner * tl.where(channel < HALF, -sin, sin)
+    return x
+
+
+@triton.jit
+def _storable(x: tl.tensor, cache: tl.tensor) -> tl.tensor:
+    if cache.dtype.element_ty.is_fp8():
+        x = tl.clamp(x.to(tl.float32), -_FP8_MAX, _FP8_MAX)
     return x
 
 
@@ -73,9 +82,9 @@ def _rotate_and_store(
         source = token * KV_STRIDE + head * DIM
         place = cache + slot // BLOCK_SIZE * PAGE + (slot % BLOCK_SIZE * KV_HEADS + head) * DIM
         x = _rotated(k + source, k_gain, rotation, channel, live, eps, DIM, HALF)
-        tl.store(place + channel, x, live)
+        tl.store(place + channel, _storable(x.to(out.dtype.element_ty), cache), live)
         values = tl.load(v + source + channel, live)
-        tl.store(place + BLOCK_SIZE * KV_HEADS * DIM + channel, values, live)
+        tl.store(place + BLOCK_SIZE * KV_HEADS * DIM + channel, _storable(values, cache), live)
 
 
 def rotate_and_store(

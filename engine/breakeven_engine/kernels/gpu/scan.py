@@ -68,7 +68,7 @@ def _decode(
     BLOCK_V: tl.constexpr,
 ) -> None:
     head, token = tl.program_id(1), tl.program_id(2)
-    row = decodes + 4 * token
+    row = decodes + 6 * token
     length, source, target = tl.load(row + 1), tl.load(row + 2), tl.load(row + 3)
     if length == 0:
         return
