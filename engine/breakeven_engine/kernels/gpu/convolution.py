@@ -26,6 +26,29 @@ def _history(
     return states + state_rows(slot_table, slot, rows, live, PAGES, PAGE_ROWS, FLOATS)
 
 
+@triton.jit
+def _inputs(
+    xs: tl.tensor,
+    token: tl.tensor,
+    live: tl.tensor,
+    states: tl.tensor,
+    slot_table: tl.tensor,
+    source: tl.tensor,
+    first_row: tl.tensor,
+    STRIDE: tl.constexpr,
+    PAGES: tl.constexpr,
+    PAGE_ROWS: tl.constexpr,
+    FLOATS: tl.constexpr,
+) -> tl.tensor:
+    """The inputs at a chunk's `token`s, of which the negative ones come from the saved state."""
+    saved = (token < 0) & (source >= 0)
+    old = _history(
+        states, slot_table, source, first_row, token + 3, saved, PAGES, PAGE_ROWS, FLOATS
+    )
+    before = tl.load(old + tl.arange(0, live.shape[1])[None, :], live & saved, 0.0)
+    return before + tl.load(xs + token.to(tl.int64) * STRIDE, live & (token >= 0), 0.0)
+
+
 @triton.jit(do_not_specialize=["first_row"])
 def _decode(
     xs: tl.tensor,
@@ -92,41 +115,42 @@ def _prefill(
     first, count = tl.load(row + 1).to(tl.int64), tl.load(row + 2)
     if offset >= count:
         return
-    source = tl.load(row + 4)
     lane, token = tl.arange(0, BLOCK)[None, :], offset + tl.arange(0, BLOCK_T)[:, None]
     channel = tl.program_id(0) * FLOATS + lane
     live = (lane < FLOATS) & (channel < CHANNELS)
     xs += first * STRIDE + channel
-
-    total = tl.zeros((BLOCK_T, BLOCK), tl.float32) + tl.load(bias + channel, live)
+    outs += first * CHANNELS + channel
+    inner = live & (token >= 3) & (token < count)
+    total = tl.load(bias + channel, live)
     for tap in tl.static_range(4):
-        seen = token + (tap - 3)
-        x = tl.load(xs + seen * STRIDE, live & (seen >= 0) & (token < count), 0.0).to(tl.float32)
-        if (offset == 0) & (source >= 0):
-            old = _history(
-                states, slot_table, source, first_row, seen + 3, seen < 0, PAGES, PAGE_ROWS, FLOATS
-            )
-            x += tl.load(old + lane, live & (seen < 0), 0.0)
+        x = tl.load(xs + (token + (tap - 3)).to(tl.int64) * STRIDE, inner, 0.0)
         total += x * tl.load(weight + tap * CHANNELS + channel, live)
-    tl.store(outs + (first + token) * CHANNELS + channel, silu(total), live & (token < count))
+    tl.store(outs + token.to(tl.int64) * CHANNELS, silu(total), inner)
+    if offset > 0:
+        return
 
-    # Only the first tile reads the old state, so it alone can safely write the new ones.
-    if offset == 0:
-        age = tl.arange(0, 4)[:, None]
-        for number in range(tl.load(row + 5)):
-            save = saves + 2 * (index * MAX_SAVES + number)
-            kept, target = tl.load(save) + age - 3, tl.load(save + 1)
-            earlier = (kept < 0) & (source >= 0)
-            before = _history(
-                states, slot_table, source, first_row, kept + 3, earlier, PAGES, PAGE_ROWS, FLOATS
-            )
-            window = tl.load(before + lane, live & earlier, 0.0)
-            window += tl.load(xs + kept * STRIDE, live & (kept >= 0) & (age < 3), 0.0)
-            after = _history(
-                states, slot_table, target, first_row, age, age < 3, PAGES, PAGE_ROWS, FLOATS
-            )
-            tl.debug_barrier()
-            tl.store(after + lane, window, live & (age < 3))
+    # Only the first three tokens need the old state, so this program alone can safely replace it.
+    source, age = tl.load(row + 4), tl.arange(0, 4)[:, None]
+    edge = tl.load(bias + channel, live)
+    for tap in tl.static_range(4):
+        inputs = _inputs(
+            xs, age + (tap - 3), live & (age < count), states, slot_table, source, first_row,
+            STRIDE, PAGES, PAGE_ROWS, FLOATS,
+        )  # fmt: skip
+        edge += inputs * tl.load(weight + tap * CHANNELS + channel, live)
+    tl.store(outs + age * CHANNELS, silu(edge), live & (age < 3) & (age < count))
+    for number in range(tl.load(row + 5)):
+        save = saves + 2 * (index * MAX_SAVES + number)
+        window = _inputs(
+            xs, tl.load(save) + age - 3, live & (age < 3), states, slot_table, source, first_row,
+            STRIDE, PAGES, PAGE_ROWS, FLOATS,
+        )  # fmt: skip
+        target = tl.load(save + 1)
+        new = _history(
+            states, slot_table, target, first_row, age, age < 3, PAGES, PAGE_ROWS, FLOATS
+        )
+        tl.debug_barrier()
+        tl.store(new + lane, window, live & (age < 3))
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor, batch: Batch, first_row: int) -> Tensor:

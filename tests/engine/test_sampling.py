@@ -1,0 +1,40 @@
+import pytest
+import torch
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from breakeven_engine.kernels import Kernels
+from breakeven_engine.kernels.gpu import TritonKernels
+from breakeven_engine.messages import Sampling
+from breakeven_engine.runner.sampling import sample
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+LOGITS = torch.randn(1, 40, generator=torch.Generator().manual_seed(0)) * 2 - 3
+RULES = [(1, 1, 0), (0.5, 1, 0), (1.5, 0.7, 0), (1, 1, 5), (0.8, 0.9, 6), (1, 0, 0), (1, 1, 1)]
+
+
+def expected_shares(temperature, top_p, top_k):
+    scores = TemperatureLogitsWarper(float(temperature))(None, LOGITS)
+    scores = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 99)(None, scores))
+    return scores.softmax(-1)[0]
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("varying", ["seed", "position"])
+def test_samples_follow_the_distribution_that_transformers_gives(rule, varying):
+    draws = range(20_000)
+    rules = [Sampling(1, *rule, seed=draw * (varying == "seed")) for draw in draws]
+    positions = [draw * (varying == "position") for draw in draws]
+    tokens = sample(LOGITS.expand(len(draws), -1), rules, positions, Kernels())
+    shares, expected = tokens.bincount(minlength=40) / len(draws), expected_shares(*rule)
+    assert shares[expected == 0].sum() == 0
+    assert (shares - expected).abs().max() < 0.012
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_seed_gives_the_same_token_in_any_batch_and_through_either_twin():
+    rules = [Sampling(1, *rule, seed=seed) for seed, rule in enumerate([*RULES, (0, 0.5, 3)])]
+    alone = [sample(LOGITS, [rule], [7], Kernels()).item() for rule in rules]
+    logits, positions = LOGITS.repeat(len(rules), 1), [7] * len(rules)
+    assert sample(logits, rules, positions, Kernels()).tolist() == alone
+    assert sample(logits.to(DEVICE), rules, positions, TritonKernels()).tolist() == alone
+    assert alone[-1] == LOGITS.argmax()
