@@ -13,6 +13,7 @@ COMMANDS = {
     "up": "Serve a file's ServedModels on this machine.",
     "status": "Show each model's hit rate, tax and decision.",
     "demo": "Watch caching turn itself off and on under real traffic.",
+    "bench": "Measure what prefix caching costs and saves.",
     "engine": "Run one engine.",
     "router": "Run one router in front of engines.",
     "operator": "Run the Kubernetes operator.",

@@ -32,8 +32,9 @@ def read_models(path: Path) -> list[ServedModel]:
         models = [_validated(path, *document) for document in _documents(path, data)]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        tab = ": indent with spaces" if "\\t" in str(error.problem) else ""
-        raise ConfigError(f"{path} line {line}: not valid YAML: {error.problem}{tab}") from None
+        hint = "; indent with spaces" * ("\\t" in str(error.problem))
+        hint += "; replace the file's non-breaking spaces" * ("\xa0".encode() in data)
+        raise ConfigError(f"{path} line {line}: not valid YAML: {error.problem}{hint}") from None
     except yaml.YAMLError:
         raise ConfigError(f"{path} is not text in UTF-8: save it in that encoding") from None
     except RecursionError:

@@ -78,6 +78,7 @@ def test_every_document_is_a_model(read):
         ("ServedModel", "ServeModel", "line 2: kind is 'ServeModel': should be 'ServedModel'"),
         ("  replicas", "\treplicas", "line 7: not valid YAML"),
         ("org/model", "!!python/object/apply:os.getpid []", "line 6: not valid YAML"),
+        ("kind: ", "kind:\xa0", "replace the file's non-breaking spaces"),
         ("org/model", "2027-13-01", "not valid YAML"),
     ],
 )

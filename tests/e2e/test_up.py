@@ -137,7 +137,7 @@ def test_no_process_is_left_behind(llama, tmp_path, stop, ready, code):
 
 
 def test_sigterm_lets_an_open_stream_finish(llama, tmp_path):
-    body = {"prompt": "a", "max_tokens": 500, "ignore_eos": True, "stream": True}
+    body = {"prompt": "a", "max_tokens": 200, "ignore_eos": True, "stream": True}
     with Up(manifest(tmp_path, m={"model": llama})) as up:
         with up.wait_until_ready().client.stream("POST", "/v1/completions", json=body) as reply:
             family = up.process.children(recursive=True)

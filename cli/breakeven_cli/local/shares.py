@@ -5,6 +5,8 @@ import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from breakeven_engine.limits import cpu_limit
+
 
 @dataclass(frozen=True, slots=True)
 class Share:
@@ -33,7 +35,7 @@ def divide(wants_gpu: Sequence[bool], cpus: int, gpus: Sequence[str]) -> list[Sh
 
 
 def share_machine(wants_gpu: Sequence[bool]) -> list[Share]:
-    return divide(wants_gpu, len(os.sched_getaffinity(0)), _visible_gpus())
+    return divide(wants_gpu, cpu_limit(), _visible_gpus())
 
 
 def _visible_gpus() -> list[str]:

@@ -1,0 +1,169 @@
+"""`breakeven bench`."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import secrets
+from collections.abc import AsyncIterator
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import httpx
+import uvloop
+from typer import Option
+
+from breakeven_bench.arms.report import as_report
+from breakeven_bench.arms.results import Findings, find
+from breakeven_bench.arms.rounds import run_rounds
+from breakeven_bench.arms.subjects import LiveEngine, ServerPair, Subject
+from breakeven_bench.arms.workload import Workload, synthetic_shape
+from breakeven_bench.client import Client
+from breakeven_bench.load import TOKEN_IDS, at_concurrency, summarize
+from breakeven_bench.report import check_writable, print_report, write_html
+from breakeven_cli.flags import settings_flags
+from breakeven_cli.local.process import EngineProcess
+from breakeven_cli.local.shares import share_machine
+from breakeven_core.benchmark import BenchSettings
+from breakeven_core.errors import ConfigError, ModelError
+from breakeven_core.hub import model_folder
+from breakeven_core.manifest import read_models
+from breakeven_core.protocol import API_KEY_VARIABLE
+from breakeven_core.resources import ServedModel
+
+log = logging.getLogger(__name__)
+
+_FILL_STREAMS = 8
+
+
+@settings_flags(BenchSettings)
+def run(
+    settings: BenchSettings,
+    file: Annotated[
+        Path | None, Option("--file", "-f", help="A manifest. One of its engines is started.")
+    ] = None,
+    model: Annotated[
+        str | None, Option(help="The model's name, in a file of several or on the two servers.")
+    ] = None,
+    off_url: Annotated[
+        str | None, Option(help="In place of --file: any OpenAI-compatible server, caching off.")
+    ] = None,
+    on_url: Annotated[str | None, Option(help="The same server, caching on.")] = None,
+    cache_tokens: Annotated[
+        int | None, Option(min=0, help="The capacity of --on-url's cache, which is filled first.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print everything as JSON.")] = False,
+    report: Annotated[Path | None, Option(help="Write an HTML report with charts here.")] = None,
+    summary: Annotated[Path | None, Option(help="Write the results as short JSON here.")] = None,
+) -> None:
+    """Measure the tax and the benefit of prefix caching, and the hit rate at which it pays."""
+    for path in filter(None, (report, summary)):
+        check_writable(path)
+    shapes = [synthetic_shape(settings)]
+    if file and not (off_url or on_url):
+        served = _chosen(file, model)
+        model, workload = served.metadata.name, Workload(shapes, _token_ids(served))
+        subject = _own_engine(served)
+    elif not file and off_url and on_url and model and cache_tokens is not None:
+        workload = Workload(shapes)
+        subject = _server_pair(off_url, on_url, model, workload, cache_tokens)
+    else:
+        raise ConfigError("give --file, or else --off-url, --on-url, --model and --cache-tokens")
+
+    findings = uvloop.run(_measure(subject, workload, settings, model))
+    if as_json:
+        print(findings.model_dump_json(indent=2))
+    else:
+        print_report(as_report(findings))
+    if report:
+        write_html(as_report(findings), report)
+    if summary:
+        try:
+            summary.write_text(findings.summary().model_dump_json(exclude_none=True), "utf-8")
+        except OSError as error:
+            raise ConfigError(f"cannot write the summary to {summary}: {error.strerror}") from None
+
+
+async def _measure(
+    running: contextlib.AbstractAsyncContextManager[Subject],
+    workload: Workload,
+    settings: BenchSettings,
+    model: str,
+) -> Findings:
+    def progress(streams: int, number: int) -> None:
+        step = f"round {number} of {settings.rounds}" if number else "warming up"
+        log.info("concurrency %d: %s", streams, step)
+
+    async with running as subject:
+        if state := await subject.state():
+            workload.fit(state)
+        measured = {
+            streams: await run_rounds(
+                subject, workload, settings, streams, partial(progress, streams)
+            )
+            for streams in sorted(set(settings.concurrency))
+        }
+        return find(measured, await subject.state(), model=model, settings=settings)
+
+
+def _chosen(file: Path, name: str | None) -> ServedModel:
+    models = read_models(file)
+    matching = [model for model in models if name is None or name in model.names]
+    if len(matching) != 1:
+        names = ", ".join(model.metadata.name for model in models)
+        raise ConfigError(f"choose one of the models in {file} with --model: {names}")
+    return matching[0]
+
+
+def _token_ids(model: ServedModel) -> range:
+    """Special tokens sit at the ends of a vocabulary."""
+    folder = model_folder(model.spec.model, model.spec.revision)
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+        size = int(config.get("text_config", config)["vocab_size"])
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return TOKEN_IDS  # the engine says what is wrong with the config
+    return range(min(TOKEN_IDS.start, size // 8), min(TOKEN_IDS.stop, size * 7 // 8))
+
+
+@contextlib.asynccontextmanager
+async def _own_engine(model: ServedModel) -> AsyncIterator[Subject]:
+    name, token = model.metadata.name, secrets.token_urlsafe(32)
+    engine = EngineProcess(name, model, share_machine([bool(model.spec.gpus)])[0], token)
+    running = asyncio.create_task(engine.run(caching=False))
+    headers = {"Authorization": f"Bearer {token}"}
+    try:
+        async with (
+            httpx.AsyncClient(headers=headers, timeout=600, trust_env=False) as admin,
+            Client(engine.url, name, token) as client,
+        ):
+            log.info("starting an engine on %s", model.spec.model)
+            while not await _is_ready(admin, engine.url):
+                if (await asyncio.wait([running], timeout=0.2))[0]:
+                    raise ModelError(f"{name}: {running.result()}")
+            yield LiveEngine(engine.url, client, admin)
+    finally:
+        running.cancel()
+        await asyncio.wait([running])
+        engine.close()
+
+
+async def _is_ready(admin: httpx.AsyncClient, url: str) -> bool:
+    try:
+        return (await admin.get(f"{url}/readyz")).is_success
+    except httpx.TransportError:
+        return False
+
+
+@contextlib.asynccontextmanager
+async def _server_pair(
+    off_url: str, on_url: str, model: str, workload: Workload, cache_tokens: int
+) -> AsyncIterator[Subject]:
+    key = os.environ.get(API_KEY_VARIABLE)
+    async with Client(off_url, model, key) as off, Client(on_url, model, key) as on:
+        if cache_tokens:
+            log.info("filling the cache with %d tokens", cache_tokens)
+            summarize(await at_concurrency(on, workload.filler(cache_tokens), _FILL_STREAMS))
+        yield ServerPair(off, on)
