@@ -554,6 +554,71 @@ spec:
                     description: When `enabled` last changed.
                     format: date-time
                     type: string
+                  misses:
+                    description: Where the traffic's reuse went. Every figure is a share of all prompt
+                      tokens.
+                    properties:
+                      reuse:
+                        description: What repeats an earlier prompt of its tenant. The next five add up
+                          to it.
+                        type: number
+                      delivered:
+                        description: What the engines really hit.
+                        type: number
+                      evicted:
+                        description: What a larger cache would have hit.
+                        type: number
+                      otherEngine:
+                        description: What was cached, but on another engine than the one that got the
+                          request.
+                        type: number
+                      noCheckpoint:
+                        description: What a hybrid model had the KV for, but no recurrent state.
+                        type: number
+                      cachingOff:
+                        description: What would have hit if caching had been on.
+                        type: number
+                      otherTenant:
+                        description: What repeats only another tenant's prompt. Tenants never share a
+                          cache.
+                        type: number
+                      faults:
+                        description: Prompts that break their own prefix, the costliest first.
+                        items:
+                          description: One way in which prompts break their own prefix.
+                          properties:
+                            kind:
+                              description: Such as `Timestamp`, `Identifier`, `ReorderedTools` or `Whitespace`.
+                              type: string
+                            place:
+                              description: Where in the request it most often is.
+                              type: string
+                            lost:
+                              description: The share of all prompt tokens that would hit without it.
+                              type: number
+                            problem:
+                              description: What happens, in words.
+                              type: string
+                            fix:
+                              description: What to change.
+                              type: string
+                          required:
+                          - kind
+                          - place
+                          - lost
+                          - problem
+                          - fix
+                          type: object
+                        type: array
+                    required:
+                    - reuse
+                    - delivered
+                    - evicted
+                    - otherEngine
+                    - noCheckpoint
+                    - cachingOff
+                    - otherTenant
+                    type: object
                 required:
                 - enabled
                 - recommended

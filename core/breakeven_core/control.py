@@ -18,6 +18,7 @@ import msgspec
 
 from breakeven_core import protocol
 from breakeven_core.decision import Balance, Decision, Evidence, Taxes, decide
+from breakeven_core.diagnosis import LiveDiagnosis
 from breakeven_core.meter import Meter
 from breakeven_core.protocol import CachingSwitch, EngineState, ServedRequest, TrafficPage
 from breakeven_core.resources import CachingSpec, CachingStatus, duration_seconds
@@ -89,6 +90,7 @@ class ControlLoop:
         self._fleet = backend.fleet()
         now = self._clock.monotonic()
         self._meter = Meter(duration_seconds(self._fleet.caching.window))
+        self._diagnosis = LiveDiagnosis()
         self._decision = Decision(on=True, since=now)
         self._status = stored or CachingStatus(
             enabled=self._fleet.caching.mode != "Never",
@@ -222,10 +224,12 @@ class ControlLoop:
         self._meter.read_engines(self._states, self._clock.monotonic())
         if self._meter.layout is None:
             return
+        self._diagnosis.model(self._meter.layout, len(self._states), self._meter.window)
         requests, self._uncounted, self._uncounted_bytes = self._uncounted, [], 0
         requests.sort(key=lambda timed: timed[0])
         for number, (finished, request) in enumerate(requests, 1):
-            self._meter.serve(request, finished)
+            hit = self._meter.serve(request, finished)
+            self._diagnosis.serve(request, hit.tokens, finished)
             if number % 64 == 0:  # other models, and in `up` the router, share this event loop
                 await asyncio.sleep(0)
 
@@ -248,6 +252,7 @@ class ControlLoop:
             update["last_transition_time"] = self._clock.date()
             decision = replace(decision, since=now)
         update |= {"enabled": enabled, "recommended": decision.on}
+        update["misses"] = self._diagnosis.misses() or self._status.misses
         self._status = self._status.model_copy(update=update | _figures(evidence, fleet.caching))
         self._decision = decision
 

@@ -1,5 +1,6 @@
 """Request body → prompt tokens. Routers and engines run this same code, so their hashes agree."""
 
+import contextlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,18 +51,11 @@ class Prompter:
 
     def completion(self, body: Body, *, max_tokens: int | None = None) -> Prompt:
         """A text far over `max_tokens` is refused early. The exact check is the caller's."""
-        prompt = body.get("prompt")
-        if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
-            prompt = prompt[0]
-        if isinstance(prompt, str):
-            self._refuse_huge(prompt, max_tokens)
-            return Prompt(self._encode(prompt, special=True))
-        if isinstance(prompt, list):
-            try:
-                return Prompt(as_tokens(prompt))
-            except (TypeError, OverflowError):
-                pass
-        raise RequestError("prompt must be one string or one list of token ids", param="prompt")
+        prompt = plain_prompt(body)
+        if not isinstance(prompt, str):
+            return Prompt(prompt)
+        self._refuse_huge(prompt, max_tokens)
+        return Prompt(self._encode(prompt, special=True))
 
     def chat(
         self,
@@ -72,10 +66,7 @@ class Prompter:
         salt: str = "",
     ) -> Prompt:
         """Resume points cost two more renderings, and only hybrid models need them."""
-        messages = body.get("messages")
-        if not isinstance(messages, list) or not messages:
-            raise RequestError("messages must be a list with a message in it", param="messages")
-        messages = [_for_template(message, index) for index, message in enumerate(messages)]
+        messages = template_messages(body)
         text = self._render(body, messages, header=True)
         self._refuse_huge(text, max_tokens)
         tokens = self._segments.encode(text, salt)
@@ -119,6 +110,25 @@ class Prompter:
         return as_tokens(
             self.tokenizer.encode_batch_fast([text], add_special_tokens=special)[0].ids
         )
+
+
+def plain_prompt(body: Body) -> "str | Tokens":
+    prompt = body.get("prompt")
+    if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
+        prompt = prompt[0]
+    if isinstance(prompt, str):
+        return prompt
+    if isinstance(prompt, list):
+        with contextlib.suppress(TypeError, OverflowError):
+            return as_tokens(prompt)
+    raise RequestError("prompt must be one string or one list of token ids", param="prompt")
+
+
+def template_messages(body: Body) -> list[Body]:
+    messages = body.get("messages")
+    if not isinstance(messages, list) or not messages:
+        raise RequestError("messages must be a list with a message in it", param="messages")
+    return [_for_template(message, index) for index, message in enumerate(messages)]
 
 
 def too_long(prompt_tokens: int, max_tokens: int) -> RequestError:

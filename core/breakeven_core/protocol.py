@@ -4,6 +4,8 @@ Every engine speaks this, whatever runs the model. When `BREAKEVEN_ENGINE_TOKEN`
 but the probes and `/metrics` need it as a bearer token.
 """
 
+from typing import Literal
+
 import msgspec
 
 from breakeven_core.cost import CostModel
@@ -132,6 +134,27 @@ class CacheEvent(msgspec.Struct):
     removed: list[int] = []
 
 
+FlawKind = Literal[
+    "Timestamp",
+    "Identifier",
+    "ReorderedTools",
+    "ReorderedExamples",
+    "ReorderedChunks",
+    "Whitespace",
+    "OtherTenant",
+]
+
+
+class Flaw(msgspec.Struct, frozen=True):
+    """Why a prompt did not match an earlier one that it nearly repeats."""
+
+    kind: FlawKind
+    place: str
+    """Such as `messages[0], line 3`."""
+    tokens: int
+    """About how many more would have hit without it."""
+
+
 class ServedRequest(msgspec.Struct):
     """One finished request, as a router tells the control loop of it. It holds no text."""
 
@@ -147,6 +170,10 @@ class ServedRequest(msgspec.Struct):
     """Seconds from its arrival to the sending of this page, so clocks need not agree."""
     first_token_seconds: float
     seconds: float
+    caching: bool = True
+    """Whether the engine had caching on."""
+    flaws: tuple[Flaw, ...] | None = None
+    """None if the router had no time to look for any."""
 
 
 class TrafficPage(msgspec.Struct):

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field, StringConstraints
 
+from breakeven_core.diagnosis import Misses
 from breakeven_core.settings import EngineSettings, Schema
 from breakeven_core.workload import (
     HubSpec,
@@ -105,6 +106,7 @@ class CachingStatus(Schema):
     """The hit rate above which caching pays."""
     last_transition_time: datetime
     """When `enabled` last changed."""
+    misses: Misses | None = None
 
 
 class Condition(Schema):

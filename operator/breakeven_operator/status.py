@@ -78,7 +78,7 @@ def conditions(
 def differ_only_in_figures(one: ServedModelStatus, other: ServedModelStatus) -> bool:
     """Figures move with every request, so they are written less often than the rest."""
     figures = {
-        "caching": {"message", "hit_rate", "tax", "break_even_hit_rate"},
+        "caching": {"message", "hit_rate", "tax", "break_even_hit_rate", "misses"},
         "columns": {"hit_rate", "tax", "break_even"},
     }
     return one.model_dump(exclude=figures) == other.model_dump(exclude=figures)

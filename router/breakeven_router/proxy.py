@@ -144,6 +144,8 @@ class Exchange:
             started_ago=seconds,
             first_token_seconds=first_token_at - self._arrived,
             seconds=seconds,
+            caching=link.replica.state.caching,
         )
+        route.study.add(served, prompt.body, prompt.salt, link.replica.state, len(route.links))
         route.traffic.add(served)
         route.metrics.count_served(served, booking.predicted_tokens)

@@ -12,6 +12,8 @@ from breakeven_core.fleet import Booking, Fleet, Job
 from breakeven_core.prompts import Prompter
 from breakeven_router.link import EngineLink
 from breakeven_router.metrics import RouteMetrics
+from breakeven_router.recording import TraceRecorder
+from breakeven_router.study import Study
 from breakeven_router.traffic import TrafficLog
 
 _RETIRE_POLL_SECONDS = 0.25
@@ -25,6 +27,7 @@ class Route:
         *,
         stall_seconds: float = 60,
         wait_seconds: float = 10,
+        recorder: TraceRecorder | None = None,
     ) -> None:
         self.names = list(names)
         self.prompter = prompter
@@ -35,6 +38,7 @@ class Route:
         self.links: dict[str, EngineLink] = {}
         self.fleet = Fleet()
         self.traffic = TrafficLog()
+        self.study = Study(recorder)
         self.metrics = RouteMetrics(self.names[0], self.links)
         self._session: aiohttp.ClientSession | None = None
         self._followers: dict[EngineLink, asyncio.Task[None]] = {}
@@ -66,6 +70,7 @@ class Route:
             for task in self._followers.values():
                 task.cancel()
             await asyncio.gather(*self._followers.values(), return_exceptions=True)
+            await asyncio.to_thread(self.study.close)
 
     async def ready_links(
         self, deadline: float, avoid: Collection[EngineLink] = ()

@@ -28,18 +28,18 @@ class _Chain(NamedTuple):
 class HashedPrompt:
     """A prompt that could not be tokenized has no tokens, and is left to the engine."""
 
-    def __init__(self, prompt: Prompt, salt: str, max_output_tokens: int | None = None) -> None:
+    def __init__(self, body: Body, prompt: Prompt, salt: str) -> None:
+        self.body = body
         self.tokens = prompt.tokens
         self.resume_points = prompt.resume_points
-        self._salt = salt
-        self._max_output_tokens = max_output_tokens
+        self.salt = salt
         self._chains: dict[tuple[str, int], _Chain] = {}
 
     def job(self) -> Job:
-        return Job(len(self.tokens), self.keys, self.resume_points, self._max_output_tokens)
+        return Job(len(self.tokens), self.keys, self.resume_points, _max_output_tokens(self.body))
 
     def handoff(self) -> bytes:
-        handoff = Handoff(self.tokens.tobytes(), self._salt, self.resume_points)
+        handoff = Handoff(self.tokens.tobytes(), self.salt, self.resume_points)
         return msgspec.msgpack.encode(handoff)
 
     def keys(self, layout: CacheLayout) -> Sequence[int]:
@@ -54,7 +54,7 @@ class HashedPrompt:
     def _chain(self, layout: CacheLayout) -> _Chain:
         scheme = layout.seed, layout.block_size
         if scheme not in self._chains:
-            root = root_digest(layout.seed, self._salt)
+            root = root_digest(layout.seed, self.salt)
             digests = block_digests(self.tokens, layout.block_size, root)
             keys = array("Q", block_keys(digests))
             self._chains[scheme] = _Chain(keys, digests[-1] if digests else root)
@@ -87,7 +87,7 @@ async def hash_request(
             prompt = Prompt(as_tokens())
         if len(prompt.tokens) > max_tokens:
             raise too_long(len(prompt.tokens), max_tokens)
-        hashed = HashedPrompt(prompt, salt, _max_output_tokens(body))
+        hashed = HashedPrompt(body if chat else {**body, "messages": None}, prompt, salt)
         for layout in layouts:
             hashed.keys(layout)
         return hashed

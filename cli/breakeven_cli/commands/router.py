@@ -19,6 +19,7 @@ from breakeven_core.protocol import API_KEY_VARIABLE, ENGINE_TOKEN_VARIABLE
 from breakeven_router import discovery
 from breakeven_router.app import create_app
 from breakeven_router.keys import ApiKeys
+from breakeven_router.recording import TraceRecorder
 from breakeven_router.route import Route
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,13 @@ def run(
     ] = None,
     api_keys_dir: Annotated[
         Path | None, Option(help="A folder with one file of API keys for each tenant.")
+    ] = None,
+    record_trace: Annotated[
+        Path | None,
+        Option(
+            envvar="BREAKEVEN_RECORD_TRACE",
+            help="Append salted hashes, lengths and times to this file, for `breakeven analyze`.",
+        ),
     ] = None,
     host: Annotated[str, Option(help="Beyond loopback, it needs an API key.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535)] = 8000,
@@ -55,9 +63,12 @@ def run(
     serving.require_secret_beyond_loopback(host, keys.required, API_KEY_VARIABLE)
     with serving.listen(host, port) as listener:
         prompter = Prompter(model_folder(model, revision))
-        route = Route(served_model_name or [model], prompter, stall_seconds=stall_seconds)
+        token = os.environ.get(ENGINE_TOKEN_VARIABLE)
+        recorder = TraceRecorder(record_trace, token) if record_trace else None
+        names = served_model_name or [model]
+        route = Route(names, prompter, stall_seconds=stall_seconds, recorder=recorder)
         route.set_engines(fixed)
-        app = create_app([route], keys, os.environ.get(ENGINE_TOKEN_VARIABLE))
+        app = create_app([route], keys, token)
         uvloop.run(_serve(app, listener, route, dns, drain_seconds))
 
 

@@ -13,6 +13,7 @@ from rich.table import Table
 from typer import Option
 
 from breakeven_core.decision import percent
+from breakeven_core.diagnosis import Misses
 from breakeven_core.errors import ConfigError
 from breakeven_core.protocol import API_KEY_VARIABLE
 from breakeven_core.resources import GROUP, ServedModelStatus
@@ -97,6 +98,7 @@ def _show(statuses: dict[str, ServedModelStatus]) -> None:
             figures = ("-" if share is None else percent(share) for share in shares)
             table.add_row(name, ready, "on" if caching.enabled else "off", *figures, caching.reason)
             notes.append(f"{name}: {caching.message}")
+            notes += [f"{name}: {line}" for line in _explain(caching.misses)]
         else:
             table.add_row(name, ready)
     console = Console(markup=False, highlight=False, emoji=False)
@@ -104,6 +106,19 @@ def _show(statuses: dict[str, ServedModelStatus]) -> None:
         console.width = 1000  # so that no name is cut short in a pipe
     console.print(table)
     console.print("", *notes, sep="\n", soft_wrap=True)
+
+
+def _explain(misses: Misses | None) -> list[str]:
+    if misses is None:
+        return []
+    shares = ", ".join(f"{percent(share)} {cause}" for cause, share in misses.shares().items())
+    lines = [f"{percent(misses.reuse)} of prompt tokens repeat earlier ones: {shares}"]
+    if misses.other_tenant:
+        lines.append(f"{percent(misses.other_tenant)} more repeat only another tenant's prompts")
+    return lines + [
+        f"{percent(fault.lost)} more are lost at {fault.place}, where {fault.problem}: {fault.fix}"
+        for fault in misses.faults
+    ]
 
 
 def _is_bad(condition: str, status: str) -> bool:
