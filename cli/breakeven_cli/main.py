@@ -3,6 +3,7 @@
 import importlib
 import logging
 import os
+import signal
 import sys
 
 import typer
@@ -14,6 +15,7 @@ COMMANDS = {
     "status": "Show each model's hit rate, tax and decision.",
     "demo": "Watch caching turn itself off and on under real traffic.",
     "bench": "Measure what prefix caching costs and saves.",
+    "analyze": "Show what caching would do for a trace or a request log.",
     "engine": "Run one engine.",
     "router": "Run one router in front of engines.",
     "operator": "Run the Kubernetes operator.",
@@ -27,6 +29,7 @@ def main() -> None:
     # transformers imports torch wherever it finds it, which costs seconds and 200 MB. Only the
     # engine's worker process needs it.
     sys.modules["torch"] = None  # type: ignore[assignment]
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it for `command &`
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     for package in ("core", "engine", "router", "operator", "bench", "cli"):
         logging.getLogger(f"breakeven_{package}").setLevel(logging.INFO)

@@ -1,0 +1,1 @@
+"""`breakeven analyze`: what caching would do for some traffic, before anything is deployed."""
