@@ -86,13 +86,18 @@ class Balance:
         return self.work.prefill_seconds + decode
 
     @property
+    def saved_seconds(self) -> float:
+        decode = 0 if self.objective == "TTFT" else self.work.saved_decode_seconds
+        return self.work.saved_seconds + decode
+
+    @property
     def net_seconds(self) -> float:
         """What caching saves after its tax. Negative when it loses."""
-        return self.seconds - (1 + self.tax) * (self.seconds - self.work.saved_seconds)
+        return self.seconds - (1 + self.tax) * (self.seconds - self.saved_seconds)
 
     @property
     def pays(self) -> bool:
-        return self.work.saved_seconds > 0 and self.net_seconds >= 0
+        return self.saved_seconds > 0 and self.net_seconds >= 0
 
     @property
     def hit_rate(self) -> float:
@@ -105,17 +110,19 @@ class Balance:
     @property
     def break_even_hit_rate(self) -> float:
         """In tokens, like `hit_rate`: a hit covers a prompt's start, which is its cheap end."""
-        saved_share = _ratio(self.work.saved_seconds, self.work.prefill_seconds)
+        saved_share = _ratio(self.saved_seconds, self.work.prefill_seconds)
         tokens_per_work = self.hit_rate / saved_share if min(saved_share, self.hit_rate) > 0 else 1
         return break_even(self.tax, self.prefill_share) * tokens_per_work
 
     @property
     def clearly_pays(self) -> bool:
         work = self.work
-        if work.prefill_squares <= 0:
+        if min(work.prefill_seconds, work.prefill_squares) <= 0:
             return False
         tax = self.tax + min(self.tax * MARGIN_OF_TAX, MARGIN_OF_WORK)
-        needed = max(break_even(tax, self.prefill_share), 1e-4)
+        # Prefill has to make up only what shared decodes do not.
+        from_decode = (self.saved_seconds - work.saved_seconds) / work.prefill_seconds
+        needed = max(break_even(tax, self.prefill_share) - from_decode, 1e-4)
         noise = 4 * math.sqrt(max(work.saved_variance, 0))
         seen = min((work.saved_seconds - noise) / work.prefill_seconds, 1 - 1e-9)
         if seen <= needed:

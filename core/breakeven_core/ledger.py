@@ -23,6 +23,8 @@ class Work(NamedTuple):
     """Of each request's prefill. A few long prompts say less than many short ones."""
     saved_variance: float = 0
     """From the shadow cache's sampling."""
+    saved_decode_seconds: float = 0
+    """What running requests save by reading the blocks that they share only once."""
 
     def plus(self, other: "Work") -> "Work":
         return Work(*map(operator.add, self, other))
@@ -33,16 +35,17 @@ class Work(NamedTuple):
 
 def price(cost: CostModel, batch: float, prompt_tokens: int, output_tokens: int, hit: Hit) -> Work:
     prefill = cost.prefill(0, prompt_tokens)
+    decoded = max(output_tokens - 1, 0)  # the first token comes from the prefill
     return Work(
         requests=1,
         prompt_tokens=prompt_tokens,
         hit_tokens=hit.tokens,
         prefill_seconds=prefill,
-        # The first token comes from the prefill.
-        decode_seconds=cost.decode(prompt_tokens, max(output_tokens - 1, 0), batch),
+        decode_seconds=cost.decode(prompt_tokens, decoded, batch),
         saved_seconds=cost.prefill_token * hit.tokens + cost.prefill_pair * hit.squares / 2,
         prefill_squares=prefill**2,
         saved_variance=hit.variance * (prefill / max(prompt_tokens, 1)) ** 2,
+        saved_decode_seconds=cost.decode_pair * hit.shared_tokens * decoded,
     )
 
 

@@ -12,8 +12,10 @@ import numpy as np
 from breakeven_core.cost import CostModel
 from breakeven_core.decision import Evidence, Restart, Taxes
 from breakeven_core.ledger import Ledger, Work, price
+from breakeven_core.placement import mean_cost
 from breakeven_core.protocol import CacheLayout, EngineCounters, EngineState, ServedRequest
-from breakeven_core.shadow import Hit, ShadowCache
+from breakeven_core.shadow import Hit
+from breakeven_core.shadow_fleet import ShadowFleet
 
 DAY_SECONDS = 86_400
 # vLLM took 135 to 245 s to start cold on an H100.
@@ -47,11 +49,13 @@ class Meter:
         """Stands until the engines measure their own."""
         self.batch = 1.0
         """The mean decode batch, which sets a request's share of each step."""
+        self.shares_decode = False
+        """Whether the engines read a prefix once for all the running requests that share it."""
         self.restart_seconds = RESTART_SECONDS
         self.layout: CacheLayout | None = None
         """Of all engines together."""
         self.cost: CostModel | None = None
-        self._shadow: ShadowCache | None = None
+        self._shadow: ShadowFleet | None = None
         self._restarts = 0
         self._engines: dict[str, EngineState] = {}
         self._tax, self._ttft_tax, self._batch = _RecentRatio(), _RecentRatio(), _RecentRatio()
@@ -60,15 +64,17 @@ class Meter:
         self._last_reading = self._last_request = self._flowing_since = -math.inf
         self._gap_time = self._gap_turnover = -math.inf
 
-    def model(self, layout: CacheLayout, cost: CostModel, *, restarts: int = 0) -> None:
+    def model(
+        self, layout: CacheLayout, cost: CostModel, *, engines: int = 1, restarts: int = 0
+    ) -> None:
         """Sets the fleet's cache and prices, and how many engines a toggle would restart."""
         resized = self.layout and msgspec.structs.replace(
             self.layout, capacity_blocks=layout.capacity_blocks
         )
         if self._shadow and resized == layout:
-            self._shadow.resize(layout.capacity_blocks)
+            self._shadow.resize(layout.capacity_blocks, engines)
         else:  # another model or block size, for which the engines start empty too
-            self._shadow = ShadowCache(layout)
+            self._shadow = ShadowFleet(layout, engines)
             self._gap_turnover = min(self._gap_turnover, 0)
         self.layout, self.cost, self._restarts = layout, cost, restarts
 
@@ -88,14 +94,15 @@ class Meter:
         self._engines = dict(states)
 
         engines = list(states.values())
+        self.shares_decode = all(state.shares_decode for state in engines)
         capacity = sum(state.layout.capacity_blocks for state in engines)
         # In a rollout, follow the old layout until its last engine has gone.
         seed = self.layout and self.layout.seed
         lead = next((state for state in engines if state.layout.seed == seed), engines[0])
-        costs = np.mean([msgspec.structs.astuple(state.cost) for state in engines], axis=0)
         self.model(
             msgspec.structs.replace(lead.layout, capacity_blocks=capacity),
-            CostModel(*costs.tolist()),
+            mean_cost([state.cost for state in engines]),
+            engines=len(engines),
             restarts=sum(not state.toggles_live for state in engines),
         )
 
@@ -113,7 +120,9 @@ class Meter:
     def serve(self, request: ServedRequest, finished: float) -> Hit:
         """Counts a request. They come in the order in which they finished, after `model`."""
         assert self._shadow and self.cost
-        hit = self._shadow.serve(request.keys, request.prompt_tokens, request.resume_points)
+        hit = self._shadow.serve(request, max(finished, self._last_request), self.cost)
+        if not self.shares_decode:
+            hit = hit._replace(shared_tokens=0)
         work = price(self.cost, self.batch, request.prompt_tokens, request.output_tokens, hit)
         self.add(work, finished)
         return hit

@@ -1,19 +1,22 @@
-"""The shadow cache: what a model's engines would hit, whether or not they are caching.
+"""The shadow cache: what an engine would hit, whether or not it is caching.
 
-It is one LRU cache with the capacity of the whole fleet, and holds block keys in place of KV. Keys
-are chained, so a prompt's blocks are stored as a few *runs*, at eight bytes a block. That is exact
+It has the engine's capacity and order of eviction, and holds block keys in place of KV. Keys are
+chained, so a prompt's blocks are stored as a few *runs*, at eight bytes a block. That is exact
 until it outgrows its memory. It then keeps only the keys below a threshold (SHARDS, FAST '15), and
 scales the sampled *misses* against the exact total, because a few hot blocks decide the hits.
 """
 
-from collections import OrderedDict
-from collections.abc import Iterable
+import heapq
+import itertools
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from breakeven_core.eviction import LOWEST_RANK, EvictionOrder, density_rank
 from breakeven_core.hashing import checkpoint_key
 from breakeven_core.protocol import CacheLayout
 from breakeven_core.reuse import planned_checkpoints, resumable_blocks, reusable_blocks
@@ -21,8 +24,8 @@ from breakeven_core.reuse import planned_checkpoints, resumable_blocks, reusable
 Keys: TypeAlias = NDArray[np.uint64]
 
 MAX_BYTES = 32 << 20
-_KEY = np.dtype("<u8")
-_ENTRY_BYTES = 360  # an entry, and its places in two tables
+KEY = np.dtype("<u8")
+_ENTRY_BYTES = 520  # an entry, and its places in three tables
 
 
 class Hit(NamedTuple):
@@ -33,32 +36,43 @@ class Hit(NamedTuple):
     """Stands in for `tokens ** 2`, which prices attention, and which sampling would bias."""
     variance: float = 0
     """Of `tokens`, from sampling."""
+    shared_tokens: float = 0
+    """How many of its tokens an earlier request is reading too, averaged over its decode."""
 
 
 @dataclass(slots=True, eq=False)
 class _Entry:
     """A run of consecutive sampled blocks, or a checkpoint if it has no keys."""
 
+    number: int
     first: int
     keys: bytes = b""
+    rank: int = LOWEST_RANK
+    queued: bool = False
+    read_until: float = -math.inf
+    depth: int = 0
+    below: "_Entry | None" = None
+    """The next checkpoint towards the prompt's start."""
 
 
 class ShadowCache:
-    """`layout.capacity_blocks` is the total of all engines, and may change with `resize`."""
-
     def __init__(self, layout: CacheLayout, max_bytes: int = MAX_BYTES) -> None:
+        self.max_bytes = max_bytes
+        self.stride = 1
+        """One block in this many is kept."""
+        self.written_blocks = 0
         self._block_size = layout.block_size
         self._checkpoint_blocks = layout.checkpoint_blocks
         self._capacity = layout.capacity_blocks
-        self._max_bytes = max_bytes
         self._by_first: dict[int, _Entry] = {}
-        self._by_age: OrderedDict[_Entry, None] = OrderedDict()
+        self._by_number: dict[int, _Entry] = {}
+        self._numbers = itertools.count()
+        self._order = EvictionOrder()
+        self._half_evicted: _Entry | None = None
+        self._held: list[tuple[float, int, _Entry]] = []
+        self._queued = 0
         self._sampled_blocks = 0
         self._checkpoints = 0
-        self.stride = 1
-        """One block in this many is kept."""
-        self.turnover = 0.0
-        """How many times its capacity has been written to it."""
 
     @property
     def used_blocks(self) -> int:
@@ -66,61 +80,108 @@ class ShadowCache:
 
     @property
     def memory_bytes(self) -> int:
-        return self._sampled_blocks * _KEY.itemsize + len(self._by_age) * _ENTRY_BYTES
+        return self._sampled_blocks * KEY.itemsize + len(self._by_number) * _ENTRY_BYTES
 
     def resize(self, capacity_blocks: int) -> None:
-        self._capacity = capacity_blocks
+        self._capacity = max(capacity_blocks, 0)
         self._evict()
 
-    def serve(self, keys: bytes, prompt_tokens: int, resume_points: Iterable[int] = ()) -> Hit:
-        """Looks a request up, then stores it. `keys` are those of a `ServedRequest`."""
-        blocks = np.frombuffer(keys, _KEY)
-        reusable = max(0, min(reusable_blocks(prompt_tokens, self._block_size), len(blocks)))
-        places = np.flatnonzero(self._in_sample(blocks))
-        used_before = self.used_blocks
-        path, found = self._store(blocks[places])
-        missed = places[found:][places[found:] < reusable]
-        if self._checkpoint_blocks:
-            # The blocks between the last sampled hit and the first sampled miss may be cached.
-            at_least = min(int(places[found - 1]) + 1, reusable) if found else 0
-            at_most = int(missed[0]) if len(missed) else reusable
-            hit = self._resume(blocks.tolist(), prompt_tokens, resume_points, at_least, at_most)
+    def peek(self, blocks: Keys) -> int:
+        """How many of these blocks a prefill could skip. It changes nothing."""
+        if self.stride == 1:
+            matched = limit = sum(shared for _, shared in self._walk(blocks))
         else:
-            hit = self._scale_misses(missed, reusable)
-        for entry in reversed(path):  # so that a leaf is older than its parents
-            self._by_age.move_to_end(entry)
-        self.turnover += (self.used_blocks - used_before) / max(self._capacity, 1)
-        self._evict()
-        while self.memory_bytes > self._max_bytes:
-            self._shrink()
-        return hit
+            places = self._sample(blocks)
+            found = sum(shared for _, shared in self._walk(blocks[places]))
+            matched, limit = _bounds(places, found, len(blocks))
+        if self._checkpoint_blocks and limit:
+            return resumable_blocks(blocks[:limit].tolist(), limit, self._by_first)
+        return matched
 
-    def _in_sample(self, keys: Keys) -> NDArray[np.bool_]:
-        return keys <= np.uint64((1 << 64) // self.stride - 1)
+    def serve(
+        self,
+        keys: bytes,
+        prompt_tokens: int,
+        resume_points: Iterable[int] = (),
+        decoding: tuple[float, float] = (0, 0),
+    ) -> Hit:
+        """Looks a request up, then stores it. `decoding` is when its reply starts and ends."""
+        start, end = decoding
+        self._release(start)
+        blocks = np.frombuffer(keys, KEY)
+        reusable = max(0, min(reusable_blocks(prompt_tokens, self._block_size), len(blocks)))
+        places, used_before = self._sample(blocks), self.used_blocks
+        path, found = self._store(blocks[places])
+        if self._checkpoint_blocks:
+            bounds = _bounds(places, found, reusable)
+            hit = self._resume(blocks.tolist(), prompt_tokens, resume_points, *bounds)
+            if len(blocks):  # the reply's last state is written while it runs
+                self._hold(self._by_first[checkpoint_key(int(blocks[-1]))], end)
+        else:
+            hit = self._scale_misses(places[found:][places[found:] < reusable], reusable)
+        shared = _shared_blocks(path, start, end) * self.stride * self._block_size
+        rank = density_rank(len(blocks), self._checkpoint_blocks)
+        for run in reversed(path):  # so that a leaf goes before its parents
+            self._hold(run, end)
+            run.rank = min(run.rank, rank)
+        self._release(start)
+        self.written_blocks += self.used_blocks - used_before
+        self._evict()
+        while self.memory_bytes > self.max_bytes:
+            self._shrink()
+        return hit._replace(shared_tokens=shared) if shared else hit
+
+    def _sample(self, keys: Keys) -> NDArray[np.intp]:
+        return np.flatnonzero(keys <= np.uint64((1 << 64) // self.stride - 1))
+
+    def _walk(self, keys: Keys) -> Iterator[tuple[_Entry, int]]:
+        """The runs along `keys`, and how many of its keys each shares with them."""
+        found = 0
+        while found < len(keys) and (run := self._by_first.get(int(keys[found]))):
+            shared = len(run.keys) // KEY.itemsize
+            wanted = keys[found : found + shared]
+            if wanted.tobytes() != run.keys:
+                shared = int(np.count_nonzero(np.frombuffer(run.keys, KEY, len(wanted)) == wanted))
+            yield run, shared
+            found += shared
 
     def _store(self, keys: Keys) -> tuple[list[_Entry], int]:
         """The runs that now hold `keys`, and how many of the keys were there before."""
         path, found = [], 0
-        while found < len(keys) and (run := self._by_first.get(int(keys[found]))):
-            held = np.frombuffer(run.keys, _KEY)
-            wanted = keys[found : found + len(held)]
-            shared = int(np.count_nonzero(held[: len(wanted)] == wanted))
-            if shared < len(held):
-                # The tail keeps the run's age, and the head is about to be touched.
-                run.first, run.keys = int(held[shared]), held[shared:].tobytes()
-                self._by_first[run.first] = run
-                run = self._add(int(held[0]), held[:shared].tobytes())
-            path.append(run)
+        for run, shared in self._walk(keys):
             found += shared
+            if (cut := shared * KEY.itemsize) < len(run.keys):
+                # The tail keeps the run's place in the queue, and the head is about to be touched.
+                head = self._add(run.first, run.keys[:cut])
+                head.rank, head.read_until = run.rank, run.read_until
+                self._rekey(run, np.frombuffer(run.keys, KEY)[shared:])
+                run = head
+            path.append(run)
         if found < len(keys):
             path.append(self._add(int(keys[found]), keys[found:].tobytes()))
             self._sampled_blocks += len(keys) - found
         return path, found
 
     def _add(self, first: int, keys: bytes = b"") -> _Entry:
-        entry = self._by_first[first] = _Entry(first, keys)
-        self._by_age[entry] = None
+        entry = _Entry(next(self._numbers), first, keys)
+        self._by_first[first] = self._by_number[entry.number] = entry
         return entry
+
+    def _rekey(self, run: _Entry, keys: Keys) -> None:
+        run.first, run.keys = int(keys[0]), keys.tobytes()
+        self._by_first[run.first] = run
+
+    def _hold(self, entry: _Entry, until: float) -> None:
+        """What a running request reads cannot be evicted, and ages only from its end."""
+        self._unqueue(entry)
+        entry.read_until = max(entry.read_until, until)
+        heapq.heappush(self._held, (entry.read_until, next(self._numbers), entry))
+
+    def _release(self, now: float) -> None:
+        while self._held and self._held[0][0] <= now:
+            until, _, entry = heapq.heappop(self._held)
+            if until == entry.read_until and entry.number in self._by_number:
+                self._queue(entry, entry.rank)
 
     def _scale_misses(self, missed: NDArray[np.intp], reusable: int) -> Hit:
         size, stride = self._block_size, self.stride
@@ -134,45 +195,93 @@ class ShadowCache:
         """Checkpoints are never sampled: there are few, and each decides a whole hit."""
         resumed = resumable_blocks(keys, limit, self._by_first)
         planned = planned_checkpoints(prompt_tokens, points, self._block_size, matched, resumed)
-        for place in (resumed, *planned, len(keys)):
-            if 0 < place <= len(keys):
-                key = checkpoint_key(keys[place - 1])
-                if key not in self._by_first:
-                    self._add(key)
-                    self._checkpoints += 1
-                self._by_age.move_to_end(self._by_first[key])
+        below = None
+        for place in filter(range(1, len(keys) + 1).__contains__, (resumed, *planned, len(keys))):
+            key = checkpoint_key(keys[place - 1])
+            if not (checkpoint := self._by_first.get(key)):
+                checkpoint = self._add(key)
+                checkpoint.depth, checkpoint.below = place, below
+                self._checkpoints += 1
+            self._queue(below := checkpoint, self._worth(checkpoint))
         tokens = resumed * self._block_size
         return Hit(tokens, tokens**2)
 
+    def _worth(self, checkpoint: _Entry) -> int:
+        while (below := checkpoint.below) and below.number not in self._by_number:
+            checkpoint.below = below.below
+        saved = checkpoint.depth - (below.depth if below else 0)
+        return density_rank(saved, self._checkpoint_blocks)
+
+    def _queue(self, entry: _Entry, rank: int, since: int | None = None) -> None:
+        self._unqueue(entry)
+        entry.rank, entry.queued = rank, True
+        self._queued += 1
+        self._order.add([entry.number], rank, since)
+
+    def _unqueue(self, entry: _Entry) -> None:
+        if entry.queued:
+            self._order.remove(entry.number, entry.rank)
+            entry.queued = False
+            self._queued -= 1
+        if entry is self._half_evicted:
+            self._half_evicted = None
+
+    def _next_to_go(self) -> _Entry:
+        while not self._half_evicted:
+            if not self._queued:  # more is running than fits, so the engine would make some wait
+                self._release(self._held[0][0])
+                continue
+            (number,), since = self._order.pop(1)
+            entry = self._by_number[number]
+            entry.queued = False
+            self._queued -= 1
+            if not entry.keys and (rank := self._worth(entry)) < entry.rank:
+                self._queue(entry, rank, since)  # those below it have gone, so it now saves more
+            else:
+                self._half_evicted = entry
+        return self._half_evicted
+
     def _evict(self) -> None:
         while (excess := self.used_blocks - self._capacity) > 0:
-            oldest = next(iter(self._by_age))
-            blocks = -(-excess // self.stride)
-            if blocks * _KEY.itemsize < len(oldest.keys):
-                oldest.keys = oldest.keys[: -blocks * _KEY.itemsize]
+            entry, blocks = self._next_to_go(), -(-excess // self.stride)
+            if blocks * KEY.itemsize < len(entry.keys):
+                entry.keys = entry.keys[: -blocks * KEY.itemsize]
                 self._sampled_blocks -= blocks
             else:
-                self._remove(oldest)
+                self._remove(entry)
 
     def _remove(self, entry: _Entry) -> None:
-        del self._by_age[entry]
+        self._unqueue(entry)
+        del self._by_number[entry.number]
         self._by_first.pop(entry.first, None)
-        self._sampled_blocks -= len(entry.keys) // _KEY.itemsize
+        self._sampled_blocks -= len(entry.keys) // KEY.itemsize
         self._checkpoints -= not entry.keys
 
     def _shrink(self) -> None:
         """Halves the sample, unless it is checkpoints that fill the memory."""
-        if self._checkpoints * _ENTRY_BYTES > self._max_bytes // 2:
-            self._remove(next(iter(self._by_age)))
+        if self._checkpoints * _ENTRY_BYTES > self.max_bytes // 2:
+            self._remove(self._next_to_go())
             return
         self.stride *= 2
-        for run in [entry for entry in self._by_age if entry.keys]:
-            held = np.frombuffer(run.keys, _KEY)
-            kept = held[self._in_sample(held)]
-            if len(kept):
+        for run in [entry for entry in self._by_number.values() if entry.keys]:
+            held = np.frombuffer(run.keys, KEY)
+            if len(kept := held[self._sample(held)]):
                 self._by_first.pop(run.first, None)
-                run.first, run.keys = int(kept[0]), kept.tobytes()
-                self._by_first[run.first] = run
+                self._rekey(run, kept)
                 self._sampled_blocks -= len(held) - len(kept)
             else:
                 self._remove(run)
+
+
+def _shared_blocks(path: list[_Entry], start: float, end: float) -> float:
+    if end <= start:
+        return 0
+    overlaps = (len(run.keys) * max(min(run.read_until, end) - start, 0) for run in path)
+    return sum(overlaps) / KEY.itemsize / (end - start)
+
+
+def _bounds(places: NDArray[np.intp], found: int, most: int) -> tuple[int, int]:
+    """The blocks between the last sampled hit and the first sampled miss may be cached."""
+    at_least = int(places[found - 1]) + 1 if found else 0
+    at_most = int(places[found]) if found < len(places) else most
+    return min(at_least, most), min(at_most, most)

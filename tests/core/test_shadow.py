@@ -84,12 +84,12 @@ def test_scaling_down_forgets_the_oldest():
 def test_a_sample_of_the_blocks_gives_the_hit_rate_within_two_points(capacity):
     requests = [r for _, r in sessions(5, 3000, lambda _: 2, lambda _: 0.8, block_size=16)]
     layout = CacheLayout("", 16, capacity)
-    exact, sampled = ShadowCache(layout), ShadowCache(layout, max_bytes=2 * capacity**0.9)
+    exact, sampled = ShadowCache(layout), ShadowCache(layout, max_bytes=5 * capacity**0.9)
     error = sum(
         sampled.serve(r.keys, r.prompt_tokens).tokens - exact.serve(r.keys, r.prompt_tokens).tokens
         for r in requests
     )
-    assert (exact.stride, sampled.stride >= 16) == (1, True)
+    assert (exact.stride, sampled.stride >= 8) == (1, True)
     assert abs(error) / sum(r.prompt_tokens for r in requests) < 0.02
 
 

@@ -1,7 +1,6 @@
 """Everything that the benchmark records. A `Findings` is also a `BenchSummary`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
 from statistics import fmean
 
 import msgspec
@@ -84,7 +83,9 @@ def find(
         model=model,
         settings=settings,
         trace=trace,
-        details=[_detail(streams, rounds, state) for streams, rounds in measured.items()],
+        details=[
+            _detail(streams, rounds, state, not trace) for streams, rounds in measured.items()
+        ],
         engine=_facts(state) if state else None,
         cost=msgspec.structs.asdict(state.cost) if state else None,
         layout=msgspec.structs.asdict(state.layout) if state else None,
@@ -133,14 +134,18 @@ def _hit_rate(runs: Sequence[Run]) -> float:
     return sum(r.cached_tokens for r in replies) / max(sum(r.prompt_tokens for r in replies), 1)
 
 
-def _detail(streams: int, rounds: Sequence[Round], state: EngineState | None) -> Detail:
+def _detail(
+    streams: int, rounds: Sequence[Round], state: EngineState | None, one_prefix: bool
+) -> Detail:
     by_arm = {arm: [runs[arm] for runs in rounds] for arm in ARMS}
     throughput = Checks(control=intervals.control(_times(rounds, _seconds)))
     ttft = Checks(control=intervals.control(_times(rounds, _ttft)))
     if state and (counted := _counted(by_arm["B"])):
         throughput.engine_tax = counted.cache_seconds / counted.taxed_seconds
         ttft.engine_tax = counted.prefill_cache_seconds / counted.taxed_prefill_seconds
-        work = _priced(by_arm["C"], state, counted.decode_tokens / max(counted.decode_steps, 1))
+        batch = counted.decode_tokens / max(counted.decode_steps, 1)
+        sharing = 1 - 1 / streams if state.shares_decode and one_prefix else 0
+        work = _priced(by_arm["C"], state, batch, sharing)
         for checks, objective in ((throughput, "Throughput"), (ttft, "TTFT")):
             untaxed = Balance(work, objective, tax=0)
             checks.predicted_benefit = untaxed.net_seconds / untaxed.seconds
@@ -148,10 +153,13 @@ def _detail(streams: int, rounds: Sequence[Round], state: EngineState | None) ->
     return Detail(concurrency=streams, arms=arms, throughput=throughput, ttft=ttft)
 
 
-def _priced(runs: Sequence[Run], state: EngineState, batch: float) -> Work:
-    hits = ((r, Hit(r.cached_tokens, r.cached_tokens**2)) for run in runs for r in run.replies)
-    works = (price(state.cost, batch, r.prompt_tokens, r.output_tokens, hit) for r, hit in hits)
-    return reduce(Work.plus, works)
+def _priced(runs: Sequence[Run], state: EngineState, batch: float, sharing: float) -> Work:
+    """`sharing` is the share of the reads of a cached prefix that its other readers save."""
+    work = Work()
+    for reply in (reply for run in runs for reply in run.replies):
+        hit = Hit(tokens := reply.cached_tokens, tokens**2, shared_tokens=tokens * sharing)
+        work = work.plus(price(state.cost, batch, reply.prompt_tokens, reply.output_tokens, hit))
+    return work
 
 
 def _counted(runs: Sequence[Run]) -> EngineCounters | None:
