@@ -228,8 +228,8 @@ class ControlLoop:
         requests, self._uncounted, self._uncounted_bytes = self._uncounted, [], 0
         requests.sort(key=lambda timed: timed[0])
         for number, (finished, request) in enumerate(requests, 1):
-            hit = self._meter.serve(request, finished)
-            self._diagnosis.serve(request, hit.tokens, finished)
+            self._meter.serve(request, finished)
+            self._diagnosis.serve(request, finished)
             if number % 64 == 0:  # other models, and in `up` the router, share this event loop
                 await asyncio.sleep(0)
 

@@ -175,6 +175,7 @@ class LiveDiagnosis:
         self._diagnosis = Diagnosis()
         self._layout: CacheLayout | None = None
         self._caches: list[ShadowCache] = []
+        """Far larger than the engines', without and then with checkpoints; last, their size."""
         self._engines = 0
         self._window = math.inf
         self._faded_at = -math.inf
@@ -183,19 +184,20 @@ class LiveDiagnosis:
         """`layout` has the capacity of all engines together."""
         unsized = replace(layout, capacity_blocks=0)
         if unsized != self._layout:
-            layouts = dict.fromkeys([replace(unsized, checkpoint_blocks=0), unsized])
+            layouts = [*dict.fromkeys([replace(unsized, checkpoint_blocks=0), unsized]), unsized]
             self._caches = [ShadowCache(each, _HORIZON_BYTES) for each in layouts]
-        for cache in self._caches:
+        for cache in self._caches[:-1]:
             cache.resize(_HORIZON * layout.capacity_blocks)
+        self._caches[-1].resize(layout.capacity_blocks)
         self._layout, self._engines, self._window = unsized, engines, window
 
-    def serve(self, request: ServedRequest, pooled_tokens: float, finished: float) -> None:
+    def serve(self, request: ServedRequest, finished: float) -> None:
         if (elapsed := finished - self._faded_at) > self._window / 32:
             self._diagnosis.fade(math.exp(-2 * elapsed / self._window))
             self._faded_at = finished
         prompt = request.keys, request.prompt_tokens, request.resume_points
-        ideal = [cache.serve(*prompt).tokens for cache in self._caches]
-        hits = Hits(ideal[0], ideal[-1], pooled_tokens, request.cached_tokens)
+        *ideal, pooled = [cache.serve(*prompt).tokens for cache in self._caches]
+        hits = Hits(ideal[0], ideal[-1], pooled, request.cached_tokens)
         miss = miss_cause(request.caching, self._engines)
         self._diagnosis.add(request.prompt_tokens, hits, request.flaws, miss)
 

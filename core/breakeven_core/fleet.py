@@ -10,12 +10,10 @@ from zlib import crc32
 from breakeven_core.cost import CostModel
 from breakeven_core.hashing import checkpoint_key
 from breakeven_core.index import EngineIndex, Match
-from breakeven_core.placement import Candidate, choose, mean_cost
+from breakeven_core.placement import Candidate, Placer, branch_point, level_turnovers, mean_cost
 from breakeven_core.protocol import CacheEvent, CacheLayout, EngineState
 from breakeven_core.reuse import planned_checkpoints, reusable_blocks
 
-_FIRST_GUESS_OF_OUTPUT = 128.0
-_OUTPUT_SMOOTHING = 0.05
 _REPRICE_SECONDS = 1.0
 
 
@@ -37,6 +35,7 @@ class Replica:
         self.name = name
         self.index = EngineIndex()
         self.open_requests = 0
+        self.turnover = 0.0
         self._seed = crc32(name.encode())
         self._open_tokens = 0
         self._recent_peak = self._earlier_peak = 0
@@ -53,6 +52,8 @@ class Replica:
         """False if events were missed, as for `EngineIndex.apply`."""
         if not self.index.apply(event):
             return False
+        written = len(event.stored) / max(event.state.layout.capacity_blocks, 1)
+        self.turnover = max(self.turnover, written) if event.snapshot else self.turnover + written
         load = event.state.load
         # The report is a little old, so it may count requests of ours that have ended since.
         ours = max(self._recent_peak, self._earlier_peak)
@@ -70,6 +71,7 @@ class Replica:
             self._open_tokens + self._other_tokens,
             max(0.0, self._prefill_ends - now) if requests else 0.0,
             hash((self._seed, prompt_mark)),
+            self.turnover,
         )
 
     def take(self, prompt_tokens: int, prefill_seconds: float, now: float) -> None:
@@ -100,21 +102,24 @@ class Booking:
 
 class Fleet:
     def __init__(self) -> None:
-        self._output_tokens = _FIRST_GUESS_OF_OUTPUT
+        self._placer = Placer()
         self._cost: CostModel | None = None
         self._priced_at = 0.0
 
     def book(self, job: Job, replicas: Sequence[Replica], now: float) -> Booking:
         """Picks one of `replicas`, and counts the request's load and blocks there at once."""
         matches = [_match(job, replica) for replica in replicas]
-        mark = _mark(job, replicas, matches)
+        deepest = max(matches)
+        keys = job.keys(replicas[matches.index(deepest)].state.layout)
+        last_cached, first_new = branch_point(keys, deepest.matched)
+        level_turnovers(replicas)
         candidates = [
-            replica.candidate(match, mark, now)
+            replica.candidate(match, first_new, now)
             for replica, match in zip(replicas, matches, strict=True)
         ]
         cost = self._prices(replicas, now)
-        output_tokens = min(self._output_tokens, job.max_output_tokens or self._output_tokens)
-        best = choose(candidates, job.prompt_tokens, output_tokens, cost)
+        lengths = job.prompt_tokens, job.max_output_tokens
+        best = self._placer.place(candidates, *lengths, last_cached, cost)
 
         replica, predicted = replicas[best], candidates[best].cached_tokens
         layout = replica.state.layout
@@ -130,7 +135,7 @@ class Fleet:
 
     def finish(self, booking: Booking, keys: Sequence[int], output_tokens: int) -> None:
         """`keys` are those of the prompt and its reply together."""
-        self._output_tokens += _OUTPUT_SMOOTHING * (output_tokens - self._output_tokens)
+        self._placer.finished(output_tokens)
         replica, layout = booking.replica, booking.layout
         replica.release(booking.job.prompt_tokens)
         booking.open = False
@@ -162,13 +167,6 @@ def _match(job: Job, replica: Replica, *, promised: bool = True) -> Match:
         return Match()
     blocks = reusable_blocks(job.prompt_tokens, state.layout.block_size)
     return replica.index.match(job.keys(state.layout), blocks, promised=promised)
-
-
-def _mark(job: Job, replicas: Sequence[Replica], matches: Sequence[Match]) -> int:
-    """The first block that no engine has. Prompts that share it will want the same engine."""
-    deepest = max(matches)
-    keys = job.keys(replicas[matches.index(deepest)].state.layout)
-    return keys[min(deepest.matched, len(keys) - 1)] if keys else job.prompt_tokens
 
 
 def _checkpoints(job: Job, layout: CacheLayout, match: Match) -> list[int]:

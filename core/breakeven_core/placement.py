@@ -1,17 +1,29 @@
 """Which engine gets a request: the one where it costs everybody the fewest seconds."""
 
+from collections import Counter
 from collections.abc import Sequence
 from math import ceil
 from statistics import fmean
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from breakeven_core.cost import CostModel
+from breakeven_core.shadow import Keys
 
 # On a quiet fleet a fair share is under one request, and a cap that low would only forfeit hits.
 _LEAST_CAP = 4
 # A hit of under this share of the prefill, such as a template's header, attracts no request.
 # Otherwise a quiet fleet would fill one engine's cache and leave the others empty.
 _NEGLIGIBLE_PREFILL = 0.05
+# Turnovers are compared in steps this coarse, so that routers agree despite a late event.
+_TURNOVER_STEP = 1 / 8
+_CROWDING_LEAD = 0.5
+# A new engine need not catch up on more of the others' history than fills its cache.
+_LONGEST_LAG = 1.0
+# A conversation is continued once, or retried. A prefix that is left this often is shared.
+_BRANCHES_WHEN_SHARED = 8
+_MOST_BRANCH_POINTS = 1 << 14
+_FIRST_GUESS_OF_OUTPUT = 128.0
+_OUTPUT_SMOOTHING = 0.05
 
 
 class Candidate(NamedTuple):
@@ -25,6 +37,60 @@ class Candidate(NamedTuple):
     """The prefill that is ahead."""
     lot: int
     """Settles ties. It is a hash of engine and prompt, so every router settles them alike."""
+    turnover: float = 0
+    """How many times its cache has been filled. Where that is least, evictions are oldest."""
+
+
+class Placer:
+    """Chooses, with what it has learnt of the traffic. Routers and the shadow fleet share it."""
+
+    def __init__(self) -> None:
+        self._output_tokens = _FIRST_GUESS_OF_OUTPUT
+        self._replies = 0
+        self._branches: Counter[int] = Counter()
+
+    def place(
+        self,
+        candidates: Sequence[Candidate],
+        prompt_tokens: int,
+        max_output_tokens: int | None,
+        last_cached: int | None,
+        cost: CostModel,
+    ) -> int:
+        """`last_cached` is the key of the prompt's last block that any engine has."""
+        if last_cached is not None:
+            if len(self._branches) >= _MOST_BRANCH_POINTS:
+                self._branches.clear()
+            self._branches[last_cached] += 1
+            if self._branches[last_cached] >= _BRANCHES_WHEN_SHARED:
+                candidates = _with_prefix_shared(candidates)
+        output_tokens = min(self._output_tokens, max_output_tokens or self._output_tokens)
+        return choose(candidates, prompt_tokens, output_tokens, cost)
+
+    def finished(self, output_tokens: int) -> None:
+        self._replies += 1
+        weight = max(_OUTPUT_SMOOTHING, 1 / self._replies)
+        self._output_tokens += weight * (output_tokens - self._output_tokens)
+
+
+class _Filling(Protocol):
+    turnover: float
+
+
+def level_turnovers(engines: Sequence[_Filling]) -> None:
+    least = max(engine.turnover for engine in engines) - _LONGEST_LAG
+    for engine in engines:
+        engine.turnover = max(engine.turnover, least)
+
+
+def branch_point(keys: Sequence[int] | Keys, matched: int) -> tuple[int | None, int]:
+    """The last key that some engine has, and the first that none has.
+
+    Prompts that share the second will want the same engine, so it draws their lot.
+    """
+    if not len(keys):
+        return None, 0
+    return int(keys[matched - 1]) if matched else None, int(keys[min(matched, len(keys) - 1)])
 
 
 def request_cap(requests: int, engines: int) -> int:
@@ -55,8 +121,25 @@ def choose(
     good_enough = min(seconds.values()) + _NEGLIGIBLE_PREFILL * least_prefill
     return min(
         (position for position, price in seconds.items() if price <= good_enough),
-        key=lambda position: (candidates[position].requests, candidates[position].lot),
+        key=lambda position: _tie_break(candidates[position]),
     )
+
+
+def _tie_break(candidate: Candidate) -> tuple[float, ...]:
+    return candidate.requests, candidate.turnover // _TURNOVER_STEP, candidate.lot
+
+
+def _with_prefix_shared(candidates: Sequence[Candidate]) -> Sequence[Candidate]:
+    """For a prefix that many prompts branch from, such as a system prompt.
+
+    On a quiet fleet it draws them all to the engine that has it, which then evicts while other
+    caches stand idle. From then on a copy elsewhere repays itself, so it is priced as made.
+    """
+    longest = max(candidate.cached_tokens for candidate in candidates)
+    holders = min(each.turnover for each in candidates if each.cached_tokens == longest)
+    if holders < max(1, min(each.turnover for each in candidates) + _CROWDING_LEAD):
+        return candidates
+    return [candidate._replace(cached_tokens=longest) for candidate in candidates]
 
 
 def mean_cost(costs: Sequence[CostModel]) -> CostModel:

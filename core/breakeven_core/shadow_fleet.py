@@ -11,13 +11,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from breakeven_core.cost import CostModel, StepShape
-from breakeven_core.placement import Candidate, choose
+from breakeven_core.placement import Candidate, Placer, branch_point, level_turnovers
 from breakeven_core.protocol import CacheLayout, ServedRequest
 from breakeven_core.reuse import reusable_blocks
 from breakeven_core.shadow import KEY, MAX_BYTES, Hit, ShadowCache
 
 _LEAST_BYTES_EACH = 256 << 10
-_OUTPUT_SMOOTHING = 0.05
 _MOST_OPEN_REQUESTS = 4096
 
 
@@ -29,6 +28,7 @@ class _Engine:
     context_tokens: int = 0
     prefill_ends: float = 0
     prefill_seconds: float = 0
+    turnover: float = 0
 
     def decode_time(self, now: float) -> float:
         """Replies stand still during a prefill, so they are timed on a clock that does too."""
@@ -48,7 +48,7 @@ class ShadowFleet:
         """How many times its capacity has been written to it."""
         self._layout = layout
         self._engines: list[_Engine] = []
-        self._output_tokens = 0.0
+        self._placer = Placer()
         self.resize(layout.capacity_blocks, engines)
 
     @property
@@ -83,24 +83,26 @@ class ShadowFleet:
         cache.resize(layout.capacity_blocks - len(engine.open) * layout.checkpoint_blocks)
         written = cache.written_blocks
         hit = cache.serve(request.keys, request.prompt_tokens, request.resume_points, (start, end))
-        capacity = max(layout.capacity_blocks, 1) * len(self._engines)
-        self.turnover += (cache.written_blocks - written) / capacity
+        filled = (cache.written_blocks - written) / max(layout.capacity_blocks, 1)
+        engine.turnover += filled
+        self.turnover += filled / len(self._engines)
         return hit
 
     def _place(self, request: ServedRequest, now: float, cost: CostModel) -> tuple[_Engine, int]:
         size = self._layout.block_size
         blocks = np.frombuffer(request.keys, KEY)[: reusable_blocks(request.prompt_tokens, size)]
         cached = [engine.cache.peek(blocks) for engine in self._engines]
-        # Prompts that share their first new block draw the same lots.
-        mark = int(blocks[min(max(cached), len(blocks) - 1)]) if len(blocks) else 0
+        last_cached, first_new = branch_point(blocks, max(cached))
+        level_turnovers(self._engines)
         candidates = []
         for number, (engine, hit) in enumerate(zip(self._engines, cached, strict=True)):
             engine.advance(now)
-            queue, lot = max(engine.prefill_ends - now, 0), hash((number, mark))
+            queue, lot = max(engine.prefill_ends - now, 0), hash((number, first_new))
             candidates.append(
-                Candidate(hit * size, len(engine.open), engine.context_tokens, queue, lot)
+                Candidate(
+                    hit * size, len(engine.open), engine.context_tokens, queue, lot, engine.turnover
+                )
             )
-        usual = self._output_tokens or request.output_tokens
-        self._output_tokens = usual + _OUTPUT_SMOOTHING * (request.output_tokens - usual)
-        best = choose(candidates, request.prompt_tokens, usual, cost)
+        best = self._placer.place(candidates, request.prompt_tokens, None, last_cached, cost)
+        self._placer.finished(request.output_tokens)
         return self._engines[best], candidates[best].cached_tokens

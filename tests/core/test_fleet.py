@@ -106,3 +106,31 @@ def test_a_hit_wins_until_the_queue_before_it_costs_more_than_it_saves():
 def test_a_long_reply_avoids_a_full_batch_that_a_short_one_joins():
     crowded, quiet = Candidate(2000, 30, 300_000, 0, 0), Candidate(0, 2, 4000, 0, 1)
     assert [choose([crowded, quiet], 2100, tokens, COST) for tokens in (1, 1000)] == [0, 1]
+
+
+def homes_of(prompts, capacity_blocks):
+    """Where each prompt goes when they come one at a time to four engines."""
+    fleet, replicas, engines = Fleet(), [Replica(str(n)) for n in range(4)], {}
+    for replica in replicas:
+        engine = engines[replica] = ScriptedEngine(capacity_blocks=capacity_blocks)
+        engine.publish_bytes = lambda data, replica=replica: replica.apply(
+            msgspec.msgpack.decode(data, type=CacheEvent), 0
+        )
+        engine.publish(snapshot=True)
+    for path in prompts:
+        booking = fleet.book(job_of(path), replicas, 0)
+        engines[booking.replica]._store(keys_of(path), [])
+        fleet.finish(booking, keys_of(path), 1)
+        yield booking.replica.name
+
+
+def test_a_system_prompt_keeps_a_quiet_fleet_on_one_engine_only_while_its_cache_has_room():
+    prompts = [[0] * 20 + [number] * 5 for number in range(1, 200)]
+    assert len(set(homes_of(prompts, capacity_blocks=2000))) == 1
+    homes = list(homes_of(prompts, capacity_blocks=100))
+    assert all(40 <= homes.count(name) <= 60 for name in "0123")
+
+
+def test_one_long_conversation_stays_although_it_fills_its_engine():
+    turns = [[0] * length for length in range(5, 130, 5)]
+    assert len(set(homes_of(turns, capacity_blocks=100))) == 1
