@@ -21,6 +21,7 @@ def copy_to_cpu(value):
     if isinstance(value, Memory):
         twin = copy.copy(value)
         vars(twin).update({name: copy_to_cpu(part) for name, part in vars(value).items()})
+        twin.token_rows = twin.kv.view(value.token_rows.shape)
         twin.states = twin.kv.view(torch.float32).view(value.states.shape)
         return twin
     if isinstance(value, tuple) and hasattr(value, "_make"):

@@ -61,6 +61,7 @@ class Memory:
     ) -> None:
         self.geometry = geometry
         self.kv = torch.empty(pages * geometry.page_elements, dtype=geometry.dtype, device=device)
+        self.token_rows = self.kv.view(-1, geometry.kv_heads, geometry.head_dim)
         self.states = self.kv.view(torch.float32).view(-1, geometry.state_row_floats)
         slots = max(pages // geometry.state_pages, 1) if geometry.state_pages else 0
         # One tensor, so that one scatter updates both.

@@ -104,6 +104,7 @@ class Runner:
 
         self._graphs.capture(shapes, forward, self._graph_output)
 
+    @torch.inference_mode()
     def launch(self, plan: Plan) -> _Step:
         tokens = len(plan.decodes) + sum(chunk.end - chunk.start for chunk in plan.prefills)
         shared = staging.shared_readings(plan, self.geometry, self._programs)

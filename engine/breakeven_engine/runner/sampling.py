@@ -13,7 +13,7 @@ from breakeven_engine.runner.transfer import to_device, to_host
 
 def sample(logits: Tensor, rules: Rows[Sampling], positions: Rows[int], kernels: Kernels) -> Tensor:
     if not any(rule.temperature for rule in rules):
-        return logits.argmax(-1)
+        return _best(logits)
     device, vocab = logits.device, logits.shape[1]
 
     def column(values: list[float] | list[int], kind: type[np.generic]) -> Tensor:
@@ -29,7 +29,14 @@ def sample(logits: Tensor, rules: Rows[Sampling], positions: Rows[int], kernels:
         for rule, position in zip(rules, positions, strict=True)
     ]
     floors = kernels.floors(logits, temperatures, top_p, top_k)
-    return kernels.perturb(logits, temperatures, floors, column(seeds, np.int32)).argmax(-1)
+    return _best(kernels.perturb(logits, temperatures, floors, column(seeds, np.int32)))
+
+
+def _best(scores: Tensor) -> Tensor:
+    """numpy's argmax is twenty times as fast as torch's on a CPU."""
+    return (
+        scores.argmax(-1) if scores.is_cuda else torch.from_numpy(scores.float().numpy().argmax(-1))
+    )
 
 
 class PendingLogprobs:

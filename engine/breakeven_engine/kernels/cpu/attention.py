@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from breakeven_engine.kernels.cpu.linear import multiply
 from breakeven_engine.kernels.cpu.pointwise import normalized
 from breakeven_engine.kernels.inputs import FP8_MAX, Batch, HeadNorms
 
@@ -47,9 +48,13 @@ def rotate_and_store(
         both[:, heads:] *= norms.key
     if rotation is not None:
         half = rotation.shape[-1]
-        cos, sin = rotation[:, :1], rotation[:, 1:]
-        a, b = both[..., :half], both[..., half : 2 * half]
-        both[..., : 2 * half] = torch.cat((a * cos - b * sin, b * cos + a * sin), dim=-1)
+        if "turn" not in batch.memo:
+            cos, sin = rotation.split(1, dim=1)
+            batch.memo["turn"] = torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1)
+        cos, sin = batch.memo["turn"]
+        turning = both[..., : 2 * half]
+        partners = turning.roll(half, -1)
+        turning.mul_(cos).addcmul_(partners, sin)
     both = both.to(q.dtype)
 
     if "stores" not in batch.memo:
@@ -73,41 +78,56 @@ def attend(q: Tensor, batch: Batch, layer: int, scale: float, window: int) -> Te
         batch.memo["groups", window] = groups
     prefills, decodes, readings = batch.memo["groups", window]
     caches, kv_heads = _layer_rows(batch, layer), batch.memory.geometry.kv_heads
-    out = torch.empty(q.shape, dtype=q.dtype)
 
-    def flash(queries: Tensor, group: _Group, causal: bool = False) -> tuple[Tensor, Tensor]:
-        """Returns the log of each query's softmax mass as well."""
-        rows, mask = group.kv_rows, group.mask
-        k, v = (
-            cache.index_select(0, rows.view(-1))
-            .to(q.dtype)
-            .unflatten(0, rows.shape)
-            .transpose(1, 2)
-            for cache in caches
-        )
-        bias = None if mask is None else mask.to(q.dtype)
-        return _flash(queries, k, v, is_causal=causal, attn_mask=bias, scale=scale)
-
-    for group in prefills:
-        queries = q[None, group.tokens].transpose(1, 2)
-        out[group.tokens] = flash(queries, group, group.mask is None)[0][0].transpose(0, 1)
+    def gather(group: _Group) -> list[Tensor]:
+        """Keys and values, as [sequences, KV heads, keys, dim]."""
+        rows = group.kv_rows
+        parts = (cache.index_select(0, rows.view(-1)) for cache in caches)
+        return [part.to(q.dtype).view(*rows.shape, kv_heads, -1).transpose(1, 2) for part in parts]
 
     # In a decode, the query heads that share a KV head stand in for query positions.
-    q, grouped = q.unflatten(1, (kv_heads, -1)), out.unflatten(1, (kv_heads, -1))
-    log_masses = torch.empty(q.shape[:-1])
+    grouped = q.unflatten(1, (kv_heads, -1))
+    if not (prefills or readings) and len(decodes[0].kv_rows if decodes else ()) == len(q):
+        return _flash(grouped, *gather(decodes[0]), attn_mask=decodes[0].mask, scale=scale)[
+            0
+        ].reshape(q.shape)
+    out = torch.empty(grouped.shape, dtype=q.dtype)
+    log_masses = torch.empty(grouped.shape[:-1])
     for group in decodes:
-        grouped[group.tokens], log_masses[group.tokens] = flash(q[group.tokens], group)
-    for group in readings:
-        queries = q[group.tokens].transpose(0, 1)
-        part, log_mass = (
-            result[0].unflatten(1, queries.shape[1:3]).transpose(0, 1)
-            for result in flash(queries.flatten(1, 2)[None], group)
+        out[group.tokens], log_masses[group.tokens] = _flash(
+            grouped[group.tokens], *gather(group), attn_mask=group.mask, scale=scale
         )
+    for group in readings:
+        part, log_mass = _read_shared(grouped[group.tokens].float() * scale, *gather(group))
         so_far = log_masses[group.tokens]
         share = (log_mass - so_far).sigmoid_()[..., None]
-        grouped[group.tokens] = grouped[group.tokens].float().lerp_(part.float(), share).to(q.dtype)
+        out[group.tokens] = out[group.tokens].float().lerp_(part, share).to(q.dtype)
         log_masses[group.tokens] = so_far.logaddexp(log_mass)
+    out = out.view(q.shape)
+    for group in prefills:
+        queries, mask = q[None, group.tokens].transpose(1, 2), group.mask
+        attended, _ = _flash(
+            queries, *gather(group), is_causal=mask is None, attn_mask=mask, scale=scale
+        )
+        out[group.tokens] = attended[0].transpose(0, 1)
     return out
+
+
+def _read_shared(q: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """All readers as one matrix per KV head, which beats flash attention's small blocks.
+
+    Returns the log of each query's softmax mass as well.
+    """
+    by_head = q.transpose(0, 1).flatten(1, 2)
+    keys = keys[0].to(torch.float32, memory_format=torch.contiguous_format)
+    scores = torch.stack(list(map(multiply, by_head, keys)))
+    peaks = scores.amax(-1, keepdim=True)
+    masses = scores.sub_(peaks).exp_().sum(-1, keepdim=True)
+    out = (scores.to(values.dtype) @ values[0]) / masses
+    out, log_masses = (
+        x.unflatten(1, (len(q), -1)).transpose(0, 1) for x in (out, peaks + masses.log())
+    )
+    return out, log_masses[..., 0]
 
 
 def _store(cache: Tensor, rows: Tensor, new: Tensor) -> None:
@@ -118,9 +138,9 @@ def _store(cache: Tensor, rows: Tensor, new: Tensor) -> None:
 
 
 def _layer_rows(batch: Batch, layer: int) -> tuple[Tensor, Tensor]:
-    geometry = batch.memory.geometry
-    rows = batch.memory.kv.view(-1, geometry.kv_heads, geometry.head_dim)
-    return rows[2 * layer * geometry.block_size :], rows[(2 * layer + 1) * geometry.block_size :]
+    """Views of the pool in which `_kv_rows` finds the layer's keys and values."""
+    size, rows = batch.memory.geometry.block_size, batch.memory.token_rows
+    return rows[2 * layer * size :], rows[(2 * layer + 1) * size :]
 
 
 def _kv_rows(batch: Batch, pages: Tensor, offsets: Tensor) -> Tensor:
@@ -145,7 +165,7 @@ def _decode_groups(batch: Batch, window: int) -> list[_Group]:
     live = sorted((i for i, size in enumerate(sizes) if size), key=sizes.__getitem__)
     groups = []
     for bits, alike in groupby(live, key=lambda i: max(sizes[i].bit_length(), 8)):
-        for tokens in torch.tensor(list(alike)).split(max(_GATHER_TOKENS >> bits, 1)):
+        for tokens in torch.tensor(sorted(alike)).split(max(_GATHER_TOKENS >> bits, 1)):
             end, span = ends[tokens, None], spans[tokens, None]
             positions = end - span + torch.arange(int(span.max()))
             # Padding rereads the last key: what lies beyond it may be NaN, which no mask hides.

@@ -12,8 +12,17 @@ def prepare_linear(weight: Tensor, bias: Tensor | None) -> Linear:
     if weight.device.type != "cpu" or not _can_prepack(weight.dtype):
         return lambda x: torch.nn.functional.linear(x, weight, bias)
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, None)
-    multiply: Callable[..., Tensor] = torch.ops.mkldnn._linear_pointwise.default
-    return lambda x: multiply(x, packed, bias, "none", [], "")
+    return lambda x: _by_onednn(x, packed, bias)
+
+
+def multiply(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T` in float32, where oneDNN is up to three times as fast as torch's default."""
+    return _by_onednn(x, weight, None) if _can_prepack(torch.float32) else x @ weight.T
+
+
+def _by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    out: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    return out
 
 
 def _can_prepack(dtype: torch.dtype) -> bool:

@@ -1,12 +1,18 @@
 """Operations on each token by itself. Norm weights are fp32."""
 
+import functools
+
+import torch
 from torch import Tensor
 from torch.nn.functional import relu, silu
+
+_scalar = functools.cache(torch.tensor)
 
 
 def normalized(x: Tensor, eps: float) -> Tensor:
     x = x.float()
-    return x * (x * x).mean(-1, keepdim=True).add_(eps).rsqrt_()
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    return x * torch.addcmul(_scalar(eps), length, length, value=1 / x.shape[-1]).rsqrt_()
 
 
 def add_norm(
