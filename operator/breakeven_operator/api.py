@@ -39,6 +39,7 @@ class Api:
     def __init__(self) -> None:
         self.credentials = client.Configuration()
         self._client = client.ApiClient(self.credentials)
+        self._certificates: tuple[str | None, ...] = ()
 
     async def log_in(self) -> None:
         """Reads the kubeconfig, or in a pod its service account. Call again for fresh tokens."""
@@ -47,12 +48,23 @@ class Api:
                 config.load_incluster_config(self.credentials)
             else:
                 await config.load_kube_config(client_configuration=self.credentials)
-            stale, self._client = self._client, client.ApiClient(self.credentials)
-        except (config.ConfigException, OSError, yaml.YAMLError) as error:
+            await self._use_certificates()
+        # The loader checks nothing, so a file that is no kubeconfig gives a TypeError.
+        except (config.ConfigException, OSError, TypeError, yaml.YAMLError) as error:
+            cause = " ".join(str(error).split())
             raise ConfigError(
-                f"no cluster to connect to: set KUBECONFIG to a kubeconfig file ({error})"
+                f"no cluster to connect to: {config.KUBE_CONFIG_DEFAULT_LOCATION} is missing or "
+                f"is no kubeconfig ({cause})"
             ) from None
-        await stale.close()
+
+    async def _use_certificates(self) -> None:
+        """A client reads them once. Replacing it ends its open calls, so that is done rarely."""
+        login = self.credentials
+        certificates = (login.ssl_ca_cert, login.cert_file, login.key_file)
+        if certificates != self._certificates:
+            stale, self._client = self._client, client.ApiClient(login)
+            self._certificates = certificates
+            await stale.close()
 
     async def close(self) -> None:
         await self._client.close()

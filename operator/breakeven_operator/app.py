@@ -26,6 +26,7 @@ from breakeven_operator.pods import Installation
 
 log = logging.getLogger(__name__)
 
+_WATCH_FAILURES = (kopf.LoginError, WatchError, aiohttp.ClientError, TimeoutError)
 _WHO_AM_I = Kind("SelfSubjectReview", "authentication.k8s.io/v1", "selfsubjectreviews")
 
 
@@ -42,6 +43,8 @@ class Options:
 
 async def operate(options: Options) -> None:
     """Returns on SIGTERM."""
+    for handler in logging.getLogger().handlers:
+        handler.addFilter(_without_needless_traceback)
     api, metrics, ready = Api(), Metrics(), asyncio.Event()
     stop = serving.stop_requested()
     async with contextlib.AsyncExitStack() as stack:
@@ -76,8 +79,15 @@ async def operate(options: Options) -> None:
         dispatcher = Dispatcher(api, installation, options.namespaces, http, metrics)
         try:
             await _first_of(dispatcher.run(), _hold(election, dispatcher), stop.wait())
-        except (kopf.LoginError, WatchError, aiohttp.ClientError, TimeoutError) as error:
+        except _WATCH_FAILURES as error:
             raise BreakevenError(f"cannot watch the cluster any longer: {error}") from None
+
+
+def _without_needless_traceback(record: logging.LogRecord) -> bool:
+    """kopf logs a refusal by the API server as if it were a crash."""
+    if record.exc_info and isinstance(record.exc_info[1], _WATCH_FAILURES):
+        record.exc_info = None
+    return True
 
 
 async def _hold(election: Election, dispatcher: Dispatcher) -> None:

@@ -4,8 +4,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from breakeven_core.cache_benchmark import CacheBenchmark
 from breakeven_core.resources import GROUP, VERSION, ServedModel
-from breakeven_operator.kinds import SERVED_MODEL, Kind, Object
+from breakeven_operator.kinds import CACHE_BENCHMARK, SERVED_MODEL, Kind, Object
 
 # Names of children add a suffix, and must fit the 63 characters of a Service or label.
 _NAME_RULE = {
@@ -36,7 +37,15 @@ def definitions() -> list[Object]:
         "statusReplicasPath": ".status.replicas",
         "labelSelectorPath": ".status.selector",
     }
-    return [_definition(SERVED_MODEL, ServedModel, model_columns, wide, {"scale": scale})]
+    benchmark_columns = {
+        "Model": ".spec.servedModel",
+        "Phase": ".status.phase",
+        "Message": ".status.message",
+    }
+    return [
+        _definition(SERVED_MODEL, ServedModel, model_columns, wide, {"scale": scale}),
+        _definition(CACHE_BENCHMARK, CacheBenchmark, benchmark_columns, {}, {}),
+    ]
 
 
 def _definition(

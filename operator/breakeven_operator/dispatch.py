@@ -7,6 +7,7 @@ and daemons add a finalizer, which would block deletions while the operator is d
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import httpx
@@ -15,6 +16,7 @@ from kopf._core.engines.peering import Identity
 
 from breakeven_core.resources import Metadata
 from breakeven_operator.api import Api, ApiError
+from breakeven_operator.benchmark_worker import BenchmarkWorker
 from breakeven_operator.cache import Cache, Key, version_of
 from breakeven_operator.kinds import (
     BENCHMARK_LABEL,
@@ -37,9 +39,9 @@ from breakeven_operator.worker import Context, Worker
 log = logging.getLogger(__name__)
 
 _RELIST_SECONDS = 300
+_LOGIN_PAUSE_SECONDS = 1
 _OURS = ",".join(f"{key}={value}" for key, value in MANAGED_BY.items())
 _SELECTORS = dict.fromkeys(CHILDREN, _OURS) | dict.fromkeys(RESOURCES, "")
-_WORKERS: dict[Kind, Callable[[Owner, Context, Any], Worker]] = {SERVED_MODEL: ModelWorker}
 
 
 class Dispatcher:
@@ -56,7 +58,7 @@ class Dispatcher:
         self._cache = Cache(self._changed)
         self._context = Context(api, self._cache, installation, http, metrics)
         self._workers: dict[Key, tuple[Worker, asyncio.Task[None]]] = {}
-        self._active = False
+        self._active = self._has_logged_in = False
 
     async def run(self) -> None:
         """Returns on SIGINT or SIGTERM, whose handlers kopf takes over."""
@@ -110,6 +112,10 @@ class Dispatcher:
         return record
 
     async def _log_in(self, **_: Any) -> kopf.ConnectionInfo:
+        """kopf calls this again after each 401, and gives up if it gets equal credentials twice.
+        A fresh expiry keeps it trying, as the Lease decides how long an outage may last."""
+        await asyncio.sleep(_LOGIN_PAUSE_SECONDS if self._has_logged_in else 0)
+        self._has_logged_in = True
         await self._api.log_in()
         credentials = self._api.credentials
         scheme, _space, token = (await self._api.authorization() or "").partition(" ")
@@ -122,6 +128,7 @@ class Dispatcher:
             proxy_url=credentials.proxy,
             scheme=scheme or None,
             token=token or None,
+            expiration=datetime.now(UTC) + timedelta(days=1),
         )
 
     async def _list_all(self) -> None:
@@ -164,8 +171,12 @@ class Dispatcher:
             owner = Owner.of(key.kind, Metadata.model_validate(body["metadata"]))
         if key in self._workers and self._workers[key][0].owner != owner:
             self._workers.pop(key)[1].cancel()
-        if owner and key not in self._workers:
-            worker = _WORKERS[key.kind](owner, self._context, body)
+        if body and owner and key not in self._workers:
+            worker = (
+                ModelWorker(owner, self._context, body)
+                if key.kind is SERVED_MODEL
+                else BenchmarkWorker(owner, self._context)
+            )
             self._workers[key] = worker, asyncio.create_task(worker.run())
 
 

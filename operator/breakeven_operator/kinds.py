@@ -42,7 +42,7 @@ SECRET = Kind("Secret", "v1", "secrets")
 EVENT = Kind("Event", "v1", "events")
 LEASE = Kind("Lease", "coordination.k8s.io/v1", "leases")
 
-RESOURCES = (SERVED_MODEL,)
+RESOURCES = (SERVED_MODEL, CACHE_BENCHMARK)
 # Watched only where they carry `MANAGED_BY`. Secrets are not, so the operator cannot list them.
 CHILDREN = (DEPLOYMENT, SERVICE, BUDGET, NETWORK_POLICY, JOB, POD)
 

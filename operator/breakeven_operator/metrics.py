@@ -5,7 +5,7 @@ import contextlib
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from breakeven_core.resources import ServedModelStatus
-from breakeven_operator.kinds import Owner
+from breakeven_operator.kinds import RESOURCES, Owner
 
 # Prometheus gives each series the `namespace` of the operator's pod, so the model's needs a name.
 _MODEL_LABELS = ("model_namespace", "model")
@@ -40,6 +40,8 @@ class Metrics:
             ["kind"],
             registry=registry,
         )
+        for kind in RESOURCES:
+            self.reconcile_errors.labels(kind.name)  # `rate` needs to see the zero
         self._toggles = Counter(
             "breakeven_model_toggles",
             "Changes of the caching mode.",

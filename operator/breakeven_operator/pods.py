@@ -42,7 +42,7 @@ def keys_secret_name(model: ServedModel) -> str:
 
 def engine_template(model: ServedModel, token: str, installation: Installation) -> Object:
     spec = model.spec
-    template = engine_host(spec, "engine", installation)
+    template = engine_host(spec, installation)
     template = merged(
         template, _server(model, "engine", token, installation, spec.engine.as_flags())
     )
@@ -77,16 +77,16 @@ def router_template(model: ServedModel, token: str, installation: Installation) 
     return finished(template, spec.router, owner.labels("router"))
 
 
-def engine_host(spec: ServedModelSpec, container: str, installation: Installation) -> Object:
+def engine_host(spec: ServedModelSpec, installation: Installation) -> Object:
     """A pod with all that an engine needs: image, devices, node and model files."""
     resources = _resources(spec, _ENGINE_REQUESTS)
     if spec.gpus:
         resources["limits"] = {GPU: str(spec.gpus), **resources.get("limits", {})}
-    template = _pod(spec, spec, container, spec.image or installation.engine_image, resources)
+    template = _pod(spec, spec, "engine", spec.image or installation.engine_image, resources)
     if spec.gpus:
         toleration = {"key": GPU, "operator": "Exists", "effect": "NoSchedule"}
         template["spec"].setdefault("tolerations", []).append(toleration)
-    return dict(merged(template, _model_volume(spec, container)))
+    return dict(merged(template, _model_volume(spec, "engine")))
 
 
 def finished(template: Object, settings: PodSettings, labels: dict[str, str]) -> Object:

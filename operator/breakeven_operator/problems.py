@@ -25,7 +25,8 @@ def pod_problem(pod: Object, now: datetime) -> Problem | None:
     if is_leaving(pod):
         return None
     who = f"pod {pod['metadata']['name']}"
-    if unscheduled := condition_of(pod, "PodScheduled", "False"):
+    unscheduled = condition_of(pod, "PodScheduled", "False")
+    if unscheduled and unscheduled.get("reason") != "SchedulingGated":  # a queue holds it back
         return Problem("Unschedulable", f"{who} fits no node: {unscheduled.get('message')}")
     status = pod["status"]
     for container in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):

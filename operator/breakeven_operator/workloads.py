@@ -89,14 +89,16 @@ class Workload:
         unscheduled = condition_of(new, "PodScheduled", "False")
         if not unscheduled or "nodeName" not in old["spec"]:
             return False
-        moving = new["spec"].get("nodeSelector") != old["spec"].get("nodeSelector")
-        if moving and self.replicas == 1:
-            return False
         verdict = unscheduled.get("message", "")
-        lacking = re.findall(r"Insufficient ([\w./-]*\w)", verdict)
-        return any(conflict in verdict for conflict in _SIBLING_CONFLICTS) or any(
-            _request(old, resource) >= _request(new, resource) for resource in lacking
-        )
+        freed = [True for conflict in _SIBLING_CONFLICTS if conflict in verdict] + [
+            _request(old, resource) >= _request(new, resource)
+            for resource in re.findall(r"Insufficient ([\w./-]*\w)", verdict)
+        ]
+        if self.replicas > 1:
+            return any(freed)
+        # The verdict sums up all nodes, so it leaves doubt. The only pod gets the benefit of it.
+        staying = new["spec"].get("nodeSelector") == old["spec"].get("nodeSelector")
+        return staying and any(freed) and all(freed)
 
 
 def _is_draining(pod: Object, now: datetime) -> bool:

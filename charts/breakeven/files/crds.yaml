@@ -702,3 +702,327 @@ spec:
         x-kubernetes-validations:
         - rule: self.metadata.name.size() <= 56 && self.metadata.name.matches('^[a-z]')
           message: metadata.name must start with a letter and have at most 56 characters
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: cachebenchmarks.breakeven.dev
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: breakeven.dev
+  scope: Namespaced
+  names:
+    kind: CacheBenchmark
+    plural: cachebenchmarks
+    singular: cachebenchmark
+    categories:
+    - breakeven
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Model
+      type: string
+      jsonPath: .spec.servedModel
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+    - name: Message
+      type: string
+      jsonPath: .status.message
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: Measures a ServedModel's caching tax and benefit on an engine of its own.
+        required:
+        - spec
+        properties:
+          apiVersion:
+            type: string
+            description: '`breakeven.dev/v1alpha1`.'
+          kind:
+            type: string
+            description: '`CacheBenchmark`.'
+          metadata:
+            type: object
+          spec:
+            description: Which model to measure, and the shape of the traffic. It cannot be changed.
+            properties:
+              promptTokens:
+                description: The length of each prompt.
+                maximum: 1048576
+                minimum: 32
+                type: integer
+                default: 1024
+              outputTokens:
+                description: The length of each reply.
+                maximum: 65536
+                minimum: 1
+                type: integer
+                default: 32
+              sharedTokens:
+                maximum: 1048576
+                minimum: 1
+                type: integer
+                description: How much of each prompt is shared in the arm with reuse. By default, seven
+                  eighths.
+              concurrency:
+                description: How many requests run at once. Each value gets its own result.
+                items:
+                  maximum: 4096
+                  minimum: 1
+                  type: integer
+                maxItems: 6
+                minItems: 1
+                type: array
+                default:
+                - 1
+                - 8
+              requestsPerStream:
+                description: How many requests each stream sends in each arm of a round.
+                maximum: 1000
+                minimum: 1
+                type: integer
+                default: 1
+              rounds:
+                description: How many times the arms are compared. Four times as many halve the intervals.
+                maximum: 1000
+                minimum: 3
+                type: integer
+                default: 6
+              servedModel:
+                description: The ServedModel, in the same namespace, whose engine settings and resources
+                  to use.
+                maxLength: 253
+                pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                type: string
+              deadline:
+                description: How long the Job may take, waiting for a GPU included.
+                maxLength: 32
+                pattern: ^([0-9]{1,6}(ms|s|m|h))+$
+                type: string
+                default: 2h
+            required:
+            - servedModel
+            type: object
+            x-kubernetes-validations:
+            - message: 'a CacheBenchmark runs once: create another to change it'
+              rule: self == oldSelf
+            - message: sharedTokens must be below promptTokens
+              rule: '!has(self.sharedTokens) || self.sharedTokens < self.promptTokens'
+          status:
+            description: How far the run has come, and what it found.
+            properties:
+              phase:
+                enum:
+                - Waiting
+                - Running
+                - Succeeded
+                - Failed
+                type: string
+                description: The last two are final.
+              message:
+                type: string
+                description: What it waits for, why it failed, or the result in a sentence.
+              completionTime:
+                format: date-time
+                type: string
+                description: When it ended.
+              result:
+                description: What caching costs and saves.
+                properties:
+                  version:
+                    description: The version of this format.
+                    type: integer
+                  device:
+                    description: The hardware and number type that ran the model.
+                    type: string
+                  message:
+                    description: The result at the highest concurrency, in a sentence.
+                    type: string
+                  results:
+                    description: One for each concurrency.
+                    items:
+                      description: The result at one concurrency.
+                      properties:
+                        concurrency:
+                          description: How many requests ran at once.
+                          type: integer
+                        hitRate:
+                          description: The share of prompt tokens that hit in the arm with reuse.
+                          type: number
+                        throughput:
+                          description: On the time that all the work took.
+                          properties:
+                            tax:
+                              description: The extra time with caching on and no hits, as a share of the
+                                time with it off.
+                              properties:
+                                value:
+                                  description: The estimate.
+                                  type: number
+                                low:
+                                  description: The lower end.
+                                  type: number
+                                high:
+                                  type: number
+                                  description: The upper end. It is left out if there is none.
+                              required: &id001
+                              - value
+                              - low
+                              type: object
+                            benefit:
+                              description: The share of the time with caching on that the hits save.
+                              properties:
+                                value:
+                                  description: The estimate.
+                                  type: number
+                                low:
+                                  description: The lower end.
+                                  type: number
+                                high:
+                                  type: number
+                                  description: The upper end. It is left out if there is none.
+                              required: *id001
+                              type: object
+                            breakEvenHitRate:
+                              description: The hit rate above which caching pays. It is left out if hits
+                                showed no benefit.
+                              properties:
+                                value:
+                                  description: The estimate.
+                                  type: number
+                                low:
+                                  description: The lower end.
+                                  type: number
+                                high:
+                                  type: number
+                                  description: The upper end. It is left out if there is none.
+                              required: *id001
+                              type: object
+                            verdict:
+                              description: '`ControlFailed`: two arms with caching off differed, so something
+                                else moved the times.'
+                              enum: &id002
+                              - TaxMeasured
+                              - TaxWithinNoise
+                              - ControlFailed
+                              type: string
+                          required: &id003
+                          - tax
+                          - benefit
+                          - verdict
+                          type: object
+                        ttft:
+                          description: On the mean time to first token.
+                          properties:
+                            tax:
+                              description: The extra time with caching on and no hits, as a share of the
+                                time with it off.
+                              properties:
+                                value:
+                                  description: The estimate.
+                                  type: number
+                                low:
+                                  description: The lower end.
+                                  type: number
+                                high:
+                                  type: number
+                                  description: The upper end. It is left out if there is none.
+                              required: *id001
+                              type: object
+                            benefit:
+                              description: The share of the time with caching on that the hits save.
+                              properties:
+                                value:
+                                  description: The estimate.
+                                  type: number
+                                low:
+                                  description: The lower end.
+                                  type: number
+                                high:
+                                  type: number
+                                  description: The upper end. It is left out if there is none.
+                              required: *id001
+                              type: object
+                            breakEvenHitRate:
+                              description: The hit rate above which caching pays. It is left out if hits
+                                showed no benefit.
+                              properties:
+                                value:
+                                  description: The estimate.
+                                  type: number
+                                low:
+                                  description: The lower end.
+                                  type: number
+                                high:
+                                  type: number
+                                  description: The upper end. It is left out if there is none.
+                              required: *id001
+                              type: object
+                            verdict:
+                              description: '`ControlFailed`: two arms with caching off differed, so something
+                                else moved the times.'
+                              enum: *id002
+                              type: string
+                          required: *id003
+                          type: object
+                      required:
+                      - concurrency
+                      - hitRate
+                      - throughput
+                      - ttft
+                      type: object
+                    type: array
+                required:
+                - device
+                - message
+                - results
+                type: object
+              conditions:
+                description: '`Complete` and `Failed`, as for a Job.'
+                items:
+                  description: One aspect of the resource's state, in Kubernetes' standard form.
+                  properties:
+                    type:
+                      description: The aspect, such as `Ready`.
+                      type: string
+                    status:
+                      description: Whether it holds.
+                      enum:
+                      - 'True'
+                      - 'False'
+                      - Unknown
+                      type: string
+                    reason:
+                      description: Why, in one word.
+                      type: string
+                    message:
+                      description: Why, in full.
+                      type: string
+                    lastTransitionTime:
+                      description: When `status` last changed.
+                      format: date-time
+                      type: string
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - lastTransitionTime
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+            type: object
+        x-kubernetes-validations:
+        - rule: self.metadata.name.size() <= 56 && self.metadata.name.matches('^[a-z]')
+          message: metadata.name must start with a letter and have at most 56 characters

@@ -34,6 +34,7 @@ def run(
 ) -> None:
     """Run the Kubernetes operator, with the kubeconfig or the pod's service account."""
     logging.getLogger("kopf").setLevel(logging.WARNING)
+    logging.getLogger("kubernetes").setLevel(logging.ERROR)
     options = Options(
         namespaces=namespace or [],
         engine_image=engine_image,

@@ -73,8 +73,7 @@ class Cluster:
         return self.run("helm", "upgrade", "--install", release, CHART, *where, *options)
 
     def apply(self, *objects):
-        listed = {"apiVersion": "v1", "kind": "List", "items": objects}
-        return self.kubectl("apply", "--filename=-", stdin=json.dumps(listed))
+        return self.kubectl("apply", "--filename=-", stdin="\n".join(map(json.dumps, objects)))
 
     def create_namespace(self, name, on_node=None):
         """It refuses pods that do not meet the `restricted` security level."""
