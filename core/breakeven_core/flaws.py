@@ -15,8 +15,10 @@ _MEMORY_BYTES = 48 << 20
 _KEY_BYTES = 100  # an int and its place in a dict
 # Less text than this is often the same by chance, and is worth only a block or two.
 _LEAST_LOST_BYTES = 128
-# With more changed sentences than this, it is other data in the same form, not a stray value.
+# With more changed sentences than this, it is other data in the same form, not a stray value,
+# unless far more fixed text than changed has come before.
 _MOST_CHANGED_PIECES = 8
+_LEAST_KEPT_RATIO = 4
 
 
 class _Generation:
@@ -100,7 +102,9 @@ def _lost_bytes(
     sizes = outline.size[broken + 1 : depth]
     if form is Form.MASKED:
         same = np.isin(outline.own[broken + 1 : depth], other.own)
-        sizes = sizes * (same & (np.cumsum(~same) < _MOST_CHANGED_PIECES))
+        early = np.cumsum(~same) < _MOST_CHANGED_PIECES
+        kept, changed = sizes[early & same].sum(), sizes[early & ~same].sum()
+        sizes = sizes * (early & same & (early.all() or kept > _LEAST_KEPT_RATIO * changed))
     return int(sizes[max(reached - broken - 1, 0) :].sum())
 
 

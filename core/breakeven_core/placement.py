@@ -105,8 +105,9 @@ def choose(
     total = sum(candidate.requests for candidate in candidates)
     cap = request_cap(total + 1, len(candidates))
     # Prefill delays the request and everyone beside it. The fleet's mean load counts them better
-    # than an engine's own, which has changed by the time that the prefill runs.
-    delayed = 1 + total / len(candidates)
+    # than an engine's own, which has changed by the time that the prefill runs. But an engine far
+    # below the mean will not reach it by then, and must not look busy while it stands idle.
+    mean_load = total / len(candidates)
     # Each step of the reply is slowed by the others in the batch, and slows each of them.
     per_neighbour = 2 * cost.decode_token + cost.decode_pair * prompt_tokens
 
@@ -116,6 +117,7 @@ def choose(
         if candidate.requests < cap:
             prefill = cost.prefill(candidate.cached_tokens, prompt_tokens)
             least_prefill = min(least_prefill, prefill)
+            delayed = 1 + min(mean_load, 2 * (candidate.requests + 1))
             step = per_neighbour * candidate.requests + cost.decode_pair * candidate.context_tokens
             seconds[position] = candidate.queue_seconds + prefill * delayed + step * output_tokens
     good_enough = min(seconds.values()) + _NEGLIGIBLE_PREFILL * least_prefill

@@ -134,3 +134,11 @@ def test_a_system_prompt_keeps_a_quiet_fleet_on_one_engine_only_while_its_cache_
 def test_one_long_conversation_stays_although_it_fills_its_engine():
     turns = [[0] * length for length in range(5, 130, 5)]
     assert len(set(homes_of(turns, capacity_blocks=100))) == 1
+
+
+def test_of_two_engines_one_does_not_stand_idle_beside_a_hot_prefix():
+    fleet, replicas = Fleet(), replicas_of(2)
+    for number in range(64):
+        keys = keys_of([0] * 125 + [number])
+        fleet.book(Job(16 * 126 + 1, lambda layout, keys=keys: keys, (), 32), replicas, 0)
+    assert all(24 <= replica.open_requests <= 40 for replica in replicas)

@@ -54,7 +54,7 @@ def _charts(analysis: Analysis) -> Iterator[Block]:
         yield _timeline(analysis)
     shares = _destinations(analysis)
     bars = [Bar(name, share, colour=name != "delivered") for name, share in shares.items()]
-    yield BarChart("Where the reuse went", Axis("Share of prompt tokens", "{:.0%}".format), bars)
+    yield BarChart("Where the reuse went", Axis("Share of prompt tokens", percent), bars)
 
     sizes = [Point(row.cache_tokens, row.hit_rate) for row in analysis.by_cache_size]
     ideal = [Point(point.x, analysis.ideal_hit_rate) for point in sizes]
@@ -119,8 +119,6 @@ def _destinations(analysis: Analysis) -> dict[str, float]:
 
 
 def _faults(analysis: Analysis) -> Iterator[Block]:
-    rows = [[name, percent(share)] for name, share in _destinations(analysis).items()]
-    yield Table("Where the reuse went", ["", "Prompt tokens"], rows)
     if faults := analysis.misses.faults:
         yield Table(
             "Prompts that break their own prefix",
@@ -159,6 +157,8 @@ def _flips(analysis: Analysis) -> Iterator[Block]:
 
 
 def _hit_rates(analysis: Analysis) -> Iterator[Block]:
+    rows = [[name, percent(share)] for name, share in _destinations(analysis).items()]
+    yield Table("Where the reuse went", ["", "Prompt tokens"], rows)
     sizes = [[_short(row.cache_tokens), percent(row.hit_rate)] for row in analysis.by_cache_size]
     sizes.append(["unbounded", percent(analysis.ideal_hit_rate)])
     yield Table("By cache size", ["Tokens in all", "Hit rate"], sizes)
@@ -168,7 +168,7 @@ def _hit_rates(analysis: Analysis) -> Iterator[Block]:
         [
             str(row.replicas),
             *map(percent, (row.hit_rate, row.round_robin_hit_rate, row.one_cache_hit_rate)),
-            "-" if row.load is None else f"{row.load:.0%}",
+            "-" if row.load is None else percent(row.load),
         ]
         for row in analysis.by_replicas
     ]

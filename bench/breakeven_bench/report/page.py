@@ -52,7 +52,8 @@ def _add_block(main: Element, block: Block) -> None:
             _add(figure, "dt", name)
             _add(figure, "dd", value)
         return
-    section = _add(main, "section", kind="wide" if isinstance(block, Text | Table) else "")
+    wide = isinstance(block, Text) or (isinstance(block, Table) and len(block.columns) > 2)
+    section = _add(main, "section", kind="wide" if wide else "")
     _add(section, "h2", block.title)
     match block:
         case Text():
