@@ -19,6 +19,7 @@ MARGIN_OF_TAX = 0.25
 MARGIN_OF_WORK = 0.015
 # ... and a run of hits that traffic at break-even would give by chance less often than this.
 FALSE_ALARM = 1e-5
+NEWEST_SPAN = 1 / 4
 MUCH_WORSE_TTFT = 2.0
 # A restart is made when the other mode would have saved this many: one there and one back.
 RESTARTS_TO_REPAY = 2
@@ -214,6 +215,10 @@ def _objection(
     work, window = evidence.window, duration_seconds(spec.window)
     if work.requests < MIN_REQUESTS or min(evidence.flowing_seconds, held) < window:
         return "Measuring", f"turning off takes a full {spec.window} with {MIN_REQUESTS} requests"
+    # Turning off empties the cache, which is a loss if it is only now warming up.
+    newest = evidence.spans.get(window * NEWEST_SPAN, Work())
+    if Balance(newest, spec.objective, taxes.of(spec.objective)).pays:
+        return "RecentHits", "the latest requests pay"
     first_token = Balance(work, "TTFT", taxes.ttft)
     slowdown = _ratio(first_token.seconds, first_token.seconds - first_token.net_seconds)
     if slowdown >= MUCH_WORSE_TTFT:

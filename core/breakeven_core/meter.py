@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from breakeven_core.cost import CostModel
-from breakeven_core.decision import Evidence, Restart, Taxes
+from breakeven_core.decision import NEWEST_SPAN, Evidence, Restart, Taxes
 from breakeven_core.ledger import Ledger, Work, price
 from breakeven_core.placement import mean_cost
 from breakeven_core.protocol import CacheLayout, EngineCounters, EngineState, ServedRequest
@@ -22,7 +22,7 @@ DAY_SECONDS = 86_400
 RESTART_SECONDS = 200.0
 # Light traffic may never fill the shadow cache, and old blocks then matter little.
 REFILL_WINDOWS = 12
-_SPANS = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 2, 4, 8)
+_SPANS = (1 / 16, 1 / 8, NEWEST_SPAN, 1 / 2, 1, 2, 4, 8)
 _MARKS_PER_WINDOW = 32
 _MARKS_PER_DAY = 96
 

@@ -102,6 +102,12 @@ def test_a_burst_of_hits_turns_it_on_before_the_window_shows_it():
     assert decide(evidence, OFF, NOW, SPEC).on
 
 
+def test_it_stays_on_while_the_cache_is_warming_up():
+    evidence = seen(work(0.05), spans={75: work(0.12, requests=250)})
+    assert decide(evidence, ON, NOW, SPEC).reason == "RecentHits"
+    assert not decide(evidence, OFF, NOW, SPEC).on
+
+
 def test_one_lucky_request_does_not_turn_it_on():
     assert decide(seen(work(0.9, requests=1)), OFF, NOW, SPEC).reason == "NearBreakEven"
 
