@@ -1,3 +1,4 @@
+import json
 import math
 
 import numpy as np
@@ -7,8 +8,9 @@ from breakeven_bench.arms import intervals
 from breakeven_bench.arms.results import find, in_words
 from breakeven_bench.arms.rounds import run_rounds
 from breakeven_bench.arms.subjects import ServerPair
-from breakeven_bench.arms.workload import Shape, Workload
+from breakeven_bench.arms.workload import Shape, Workload, traced_shapes
 from breakeven_bench.client import Client
+from breakeven_bench.traces import Trace
 from breakeven_core.benchmark import BenchResult, BenchSettings, BenchSummary, Effect, Interval
 from tests.support.scripted_engine import ScriptedEngine
 
@@ -84,3 +86,15 @@ async def test_only_arm_c_hits_and_every_arm_does_the_same_work(shapes, checkpoi
     arms = find({4: rounds}, None, model="m", settings=settings).details[0].arms
     hit_rates = {name: arm.hit_rate for name, arm in arms.items()}
     assert hit_rates == {"A": 0, "B": 0, "C": 0.5, "control": 0}
+
+
+def test_a_trace_gives_each_request_its_lengths_and_what_it_could_hit(tmp_path):
+    lines = [
+        {"timestamp": 0, "input_length": length, "output_length": 9, "hash_ids": ids}
+        for length, ids in ((1100, [1, 2, 3]), (1500, [1, 2, 4]), (1100, [1, 2, 3]))
+    ]
+    path = tmp_path / "trace.jsonl"
+    path.write_text("\n".join(map(json.dumps, lines)))
+    shapes = traced_shapes(Trace([path]))
+    assert shapes == [Shape(1100, 9, 0), Shape(1500, 9, 1024), Shape(1100, 9, 1099)]
+    assert sorted(Workload(shapes).draw(18)) == sorted(shapes * 6)

@@ -23,7 +23,6 @@ ARMS = _ORDERS[0]
 class Run:
     """One arm of one round."""
 
-    shapes: Sequence[Shape]
     replies: Sequence[Reply]
     summary: Summary
     counters: EngineCounters | None
@@ -41,14 +40,14 @@ async def run_rounds(
     progress: Callable[[int], None],
 ) -> list[Round]:
     """`progress` hears the number of each round as it starts. Round 0 only warms up."""
-    count = streams * settings.requests_per_stream
+    shapes = workload.draw(streams * settings.requests_per_stream)
     progress(0)
     for arm in ("A", "C"):
-        await _run(subject, workload, workload.draw(count), arm, streams)
+        await _run(subject, workload, shapes, arm, streams)
     rounds = []
     for number in range(1, settings.rounds + 1):
         progress(number)
-        shapes, order = workload.draw(count), _ORDERS[number % 2]
+        order = _ORDERS[number % 2]
         rounds.append({arm: await _run(subject, workload, shapes, arm, streams) for arm in order})
     return rounds
 
@@ -65,4 +64,4 @@ async def _run(
     if before and after:
         readings = map(msgspec.structs.astuple, (after.counters, before.counters))
         counters = EngineCounters(*map(operator.sub, *readings))
-    return Run(shapes, replies, summary, counters)
+    return Run(replies, summary, counters)

@@ -1,15 +1,20 @@
 """The requests of each arm. All arms of a round have the same lengths, and new tokens."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from breakeven_bench.client import Request
 from breakeven_bench.load import TOKEN_IDS
+from breakeven_bench.traces import TraceRequest
 from breakeven_core.benchmark import BenchSettings
 from breakeven_core.errors import ConfigError
-from breakeven_core.protocol import EngineState
+from breakeven_core.protocol import CacheLayout, EngineState
+from breakeven_core.shadow import ShadowCache
+
+_MOST_SHAPES = 1 << 16
+_LEAST_OF_A_TRACE = 16
 
 
 class Shape(NamedTuple):
@@ -34,6 +39,23 @@ def synthetic_shape(settings: BenchSettings) -> Shape:
     return Shape(settings.prompt_tokens, settings.output_tokens, shared)
 
 
+def traced_shapes(trace: Iterable[TraceRequest]) -> list[Shape]:
+    """Each shares what it would hit in a cache with no bound. A long trace is thinned evenly."""
+    shapes: list[Shape] = []
+    cache, step = None, 1
+    for number, request in enumerate(trace):
+        cache = cache or ShadowCache(CacheLayout("", request.block_size, 1 << 60), 1 << 28)
+        hit = min(cache.peek(request.keys) * request.block_size, request.prompt_tokens - 1)
+        cache.serve(request.keys.tobytes(), request.prompt_tokens)
+        if number % step == 0 and request.prompt_tokens > 0:
+            shapes.append(Shape(request.prompt_tokens, max(request.output_tokens, 1), hit))
+        if len(shapes) > _MOST_SHAPES:
+            shapes, step = shapes[::2], step * 2
+    if not shapes:
+        raise ConfigError("the trace has no request with a prompt")
+    return shapes
+
+
 class Workload:
     """One shape stands for requests under one prefix. Of many, each has a prefix of its own."""
 
@@ -41,7 +63,6 @@ class Workload:
         self.shapes = shapes
         self.one_prefix = len(shapes) == 1
         self._token_ids = token_ids
-        self._shape_random = np.random.default_rng(0)
         # Not seeded, or a second run would hit what the first left in a server's cache.
         self._token_random = np.random.default_rng()
 
@@ -52,12 +73,17 @@ class Workload:
         if shortest > limit:
             raise ConfigError(
                 f"a request of {shortest} tokens is over the engine's limit of {limit}: "
-                "lower --prompt-tokens or --output-tokens, or raise spec.engine.maxModelLen"
+                "shorten the requests, or raise spec.engine.maxModelLen"
             )
         self.shapes = [s for s in self.shapes if s.prompt_tokens + s.output_tokens <= limit]
 
     def draw(self, count: int) -> list[Shape]:
-        return [self.shapes[at] for at in self._shape_random.integers(len(self.shapes), size=count)]
+        """At least `count`, spread evenly from the least reuse to the most, and always the same."""
+        if not self.one_prefix:
+            count = max(count, _LEAST_OF_A_TRACE)
+        ranked = sorted(self.shapes, key=lambda shape: (shape.shared_tokens, shape))
+        places = (np.random.default_rng(0).permutation(count) + 0.5) * len(ranked) / count
+        return [ranked[int(place)] for place in places]
 
     def batch(self, shapes: Sequence[Shape], *, reuse: bool) -> Batch:
         """Without reuse, one primer of its own wakes the device as the others' do."""

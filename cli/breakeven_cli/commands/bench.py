@@ -19,10 +19,11 @@ from breakeven_bench.arms.report import as_report
 from breakeven_bench.arms.results import Findings, find
 from breakeven_bench.arms.rounds import run_rounds
 from breakeven_bench.arms.subjects import LiveEngine, ServerPair, Subject
-from breakeven_bench.arms.workload import Workload, synthetic_shape
+from breakeven_bench.arms.workload import Workload, synthetic_shape, traced_shapes
 from breakeven_bench.client import Client
 from breakeven_bench.load import TOKEN_IDS, at_concurrency, summarize
 from breakeven_bench.report import check_writable, print_report, write_html
+from breakeven_bench.traces import Trace
 from breakeven_cli.flags import settings_flags
 from breakeven_cli.local.process import EngineProcess
 from breakeven_cli.local.shares import share_machine
@@ -30,6 +31,7 @@ from breakeven_core.benchmark import BenchSettings
 from breakeven_core.errors import ConfigError, ModelError
 from breakeven_core.hub import model_folder
 from breakeven_core.manifest import read_models
+from breakeven_core.prompts import Prompter
 from breakeven_core.protocol import API_KEY_VARIABLE
 from breakeven_core.resources import ServedModel
 
@@ -47,6 +49,9 @@ def run(
     model: Annotated[
         str | None, Option(help="The model's name, in a file of several or on the two servers.")
     ] = None,
+    trace: Annotated[
+        Path | None, Option(help="Take lengths and reuse from a file that `analyze` reads.")
+    ] = None,
     off_url: Annotated[
         str | None, Option(help="In place of --file: any OpenAI-compatible server, caching off.")
     ] = None,
@@ -61,18 +66,21 @@ def run(
     """Measure the tax and the benefit of prefix caching, and the hit rate at which it pays."""
     for path in filter(None, (report, summary)):
         check_writable(path)
-    shapes = [synthetic_shape(settings)]
+    shapes = [] if trace else [synthetic_shape(settings)]
     if file and not (off_url or on_url):
         served = _chosen(file, model)
-        model, workload = served.metadata.name, Workload(shapes, _token_ids(served))
+        model, folder = served.metadata.name, model_folder(served.spec.model, served.spec.revision)
+        if trace:
+            shapes = traced_shapes(Trace([trace], prompter=Prompter(folder)))
+        workload = Workload(shapes, _token_ids(folder))
         subject = _own_engine(served)
     elif not file and off_url and on_url and model and cache_tokens is not None:
-        workload = Workload(shapes)
+        workload = Workload(traced_shapes(Trace([trace])) if trace else shapes)
         subject = _server_pair(off_url, on_url, model, workload, cache_tokens)
     else:
         raise ConfigError("give --file, or else --off-url, --on-url, --model and --cache-tokens")
 
-    findings = uvloop.run(_measure(subject, workload, settings, model))
+    findings = uvloop.run(_measure(subject, workload, settings, model, trace))
     if as_json:
         print(findings.model_dump_json(indent=2))
     else:
@@ -91,6 +99,7 @@ async def _measure(
     workload: Workload,
     settings: BenchSettings,
     model: str,
+    trace: Path | None,
 ) -> Findings:
     def progress(streams: int, number: int) -> None:
         step = f"round {number} of {settings.rounds}" if number else "warming up"
@@ -105,7 +114,8 @@ async def _measure(
             )
             for streams in sorted(set(settings.concurrency))
         }
-        return find(measured, await subject.state(), model=model, settings=settings)
+        state, name = await subject.state(), trace.name if trace else None
+        return find(measured, state, model=model, settings=settings, trace=name)
 
 
 def _chosen(file: Path, name: str | None) -> ServedModel:
@@ -117,9 +127,8 @@ def _chosen(file: Path, name: str | None) -> ServedModel:
     return matching[0]
 
 
-def _token_ids(model: ServedModel) -> range:
+def _token_ids(folder: Path) -> range:
     """Special tokens sit at the ends of a vocabulary."""
-    folder = model_folder(model.spec.model, model.spec.revision)
     try:
         config = json.loads((folder / "config.json").read_bytes())
         size = int(config.get("text_config", config)["vocab_size"])
