@@ -22,7 +22,7 @@ import httpx
 import uvloop
 
 from benchmarks.servers import ENGINE, MODEL_NAME, Server, serve
-from benchmarks.workloads import Work, burst, chat, decode, first_token, throughput
+from benchmarks.workloads import Work, burst, chat, decode, first_token, seeds, table, throughput
 from breakeven_bench.arms.subjects import LiveEngine
 from breakeven_core.hub import model_folder
 
@@ -64,7 +64,6 @@ SUITES = {
     "Llama-3.1-8B": Suite(18, 128, 256, _DENSE, [(1, 256), (16, 256)]),
     "Qwen3-8B": Suite(18, 144, 256, _DENSE[:-1], [(1, 256), (16, 256)]),
 }
-_seeds = itertools.count(1)
 
 
 def flags(name: str) -> list[str]:
@@ -94,22 +93,12 @@ def vllm(folder: Path, logs: Path, cache_bytes: int) -> AbstractAsyncContextMana
 
 
 async def compare(name: str, ours: Server, theirs: Server, rounds: int) -> None:
-    print(f"\n| {name} | Breakeven | vLLM | Advantage |\n|---|---|---|---|")
-    starts = await ours.ready, await theirs.ready
-    print(
-        f"| Start to ready, s | {starts[0]:.0f} | {starts[1]:.0f} | {starts[1] / starts[0]:.2f}× |"
-    )
-    seed = next(_seeds)
-    for server in (ours, theirs):  # vLLM compiles some kernels at their first use
-        await burst(server.client, seed, 8, 3000, 8, shared=2500, temperature=1, top_p=0.9)
-    for work in SUITES[name].works:
-        pairs = [
-            [await work.measure(server.client, seed) for server in (ours, theirs)]
-            for seed in itertools.islice(_seeds, rounds)
-        ]
-        figures = [statistics.median(column) for column in zip(*pairs, strict=True)]
-        cells = " | ".join(f"{figure:,.1f}" for figure in figures)
-        print(f"| {work.name}, {work.unit} | {cells} | {work.advantage(*figures):.2f}× |")
+    clients, seed = {"Breakeven": ours.client, "vLLM": theirs.client}, next(seeds)
+    for client in clients.values():  # vLLM compiles some kernels at their first use
+        await burst(client, seed, 8, 3000, 8, shared=2500, temperature=1, top_p=0.9)
+    await table(name, clients, SUITES[name].works, rounds)
+    mine, peers = await ours.ready, await theirs.ready
+    print(f"| Start to ready, s | {mine:.0f} | {peers:.0f} | {peers / mine:.2f}× |")
 
 
 async def tax(name: str, server: Server, rounds: int) -> None:
@@ -122,7 +111,7 @@ async def tax(name: str, server: Server, rounds: int) -> None:
             before, seconds = (await engine.state()).counters, []
             for run in range(2 * rounds + 1):
                 client = await engine.client(caching=run % 2 == 1)
-                seconds.append((await burst(client, next(_seeds), streams, 8192, output)).seconds)
+                seconds.append((await burst(client, next(seeds), streams, 8192, output)).seconds)
             after = (await engine.state()).counters
             offs, ons = seconds[::2], seconds[1::2]
             taxes = [2 * on / (offs[n] + offs[n + 1]) - 1 for n, on in enumerate(ons)]

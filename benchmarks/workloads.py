@@ -3,6 +3,7 @@
 Every server gets the same requests for the same seed. Different seeds share no prefix.
 """
 
+import itertools
 import random
 import re
 import statistics
@@ -14,6 +15,7 @@ from breakeven_bench.client import Client, Request
 from breakeven_bench.load import Summary, at_concurrency, summarize, synthetic
 
 _WORDS = re.findall(r"[a-z]{3,}", f"{re.__doc__} {random.__doc__}")
+seeds = itertools.count(1)
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,21 @@ class Work:
 
     def advantage(self, ours: float, theirs: float) -> float:
         return theirs / ours if self.unit == "ms" else ours / theirs
+
+
+async def table(title: str, clients: dict[str, Client], works: list[Work], rounds: int) -> None:
+    """Prints each server's median. With two servers, also how many times better the first is."""
+    columns = [title, *clients, *["Advantage"] * (len(clients) - 1)]
+    print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    for work in works:
+        runs = [
+            [await work.measure(client, seed) for client in clients.values()]
+            for seed in itertools.islice(seeds, rounds)
+        ]
+        ours, *others = figures = [statistics.median(run) for run in zip(*runs, strict=True)]
+        cells = [f"{figure:,.1f}" for figure in figures]
+        cells += [f"{work.advantage(ours, theirs):.2f}×" for theirs in others]
+        print(f"| {work.name}, {work.unit} | {' | '.join(cells)} |", flush=True)
 
 
 async def burst(
