@@ -9,7 +9,7 @@ scales the sampled *misses* against the exact total, because a few hot blocks de
 import heapq
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -61,6 +61,8 @@ class ShadowCache:
         self.stride = 1
         """One block in this many is kept."""
         self.written_blocks = 0
+        self.journal: Callable[[bytes, bool], None] = lambda keys, stored: None
+        """Hears of the keys that are stored (True) and evicted (False), until it samples."""
         self._block_size = layout.block_size
         self._checkpoint_blocks = layout.checkpoint_blocks
         self._capacity = layout.capacity_blocks
@@ -160,6 +162,7 @@ class ShadowCache:
         if found < len(keys):
             path.append(self._add(int(keys[found]), keys[found:].tobytes()))
             self._sampled_blocks += len(keys) - found
+            self.journal(path[-1].keys, True)
         return path, found
 
     def _add(self, first: int, keys: bytes = b"") -> _Entry:
@@ -202,6 +205,7 @@ class ShadowCache:
                 checkpoint = self._add(key)
                 checkpoint.depth, checkpoint.below = place, below
                 self._checkpoints += 1
+                self.journal(key.to_bytes(KEY.itemsize, "little"), True)
             self._queue(below := checkpoint, self._worth(checkpoint))
         tokens = resumed * self._block_size
         return Hit(tokens, tokens**2)
@@ -245,6 +249,7 @@ class ShadowCache:
         while (excess := self.used_blocks - self._capacity) > 0:
             entry, blocks = self._next_to_go(), -(-excess // self.stride)
             if blocks * KEY.itemsize < len(entry.keys):
+                self.journal(entry.keys[-blocks * KEY.itemsize :], False)
                 entry.keys = entry.keys[: -blocks * KEY.itemsize]
                 self._sampled_blocks -= blocks
             else:
@@ -256,6 +261,7 @@ class ShadowCache:
         self._by_first.pop(entry.first, None)
         self._sampled_blocks -= len(entry.keys) // KEY.itemsize
         self._checkpoints -= not entry.keys
+        self.journal(entry.keys or entry.first.to_bytes(KEY.itemsize, "little"), False)
 
     def _shrink(self) -> None:
         """Halves the sample, unless it is checkpoints that fill the memory."""

@@ -46,6 +46,29 @@ def test_it_hits_exactly_what_a_plain_lru_of_blocks_hits(capacity, prompts):
         assert shadow.used_blocks == len(plain)
 
 
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(
+    st.sampled_from([dense, hybrid]),
+    st.integers(0, 80),
+    st.lists(st.tuples(st.lists(st.integers(0, 1), max_size=12), st.integers(0, 9)), max_size=40),
+)
+def test_its_journal_accounts_for_all_that_it_holds_while_requests_overlap(
+    cache, capacity, requests
+):
+    shadow, held = cache(capacity), set()
+
+    def journal(keys, stored):
+        keys = set(np.frombuffer(keys, "<u8").tolist())
+        assert held.isdisjoint(keys) if stored else held >= keys
+        held.symmetric_difference_update(keys)
+
+    shadow.journal = journal
+    for now, (prompt, seconds) in enumerate(requests):
+        keys = np.array(keys_of(prompt), "<u8").tobytes()
+        shadow.serve(keys, 8 * len(prompt) + 1, [32], (now, now + seconds))
+        assert sum(10 if key & 1 else 1 for key in held) == shadow.used_blocks <= capacity
+
+
 def test_the_block_with_a_prompts_last_token_never_hits():
     shadow, keys = dense(), np.array(keys_of([1, 2]), "<u8").tobytes()
     assert [shadow.serve(keys, 32).tokens for _ in range(2)] == [0, 16]
