@@ -17,11 +17,11 @@ import httpx
 import msgspec
 
 from breakeven_core import protocol
-from breakeven_core.decision import Balance, Decision, Evidence, Taxes, decide
+from breakeven_core.decision import Balance, Decision, Evidence, Taxes, decide, window_seconds
 from breakeven_core.diagnosis import LiveDiagnosis
 from breakeven_core.meter import Meter
 from breakeven_core.protocol import CachingSwitch, EngineState, ServedRequest, TrafficPage
-from breakeven_core.resources import CachingSpec, CachingStatus, duration_seconds
+from breakeven_core.resources import CachingSpec, CachingStatus
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +89,7 @@ class ControlLoop:
         self._backend, self._client, self._clock = backend, client, clock or Clock()
         self._fleet = backend.fleet()
         now = self._clock.monotonic()
-        self._meter = Meter(duration_seconds(self._fleet.caching.window))
+        self._meter = Meter(window_seconds(self._fleet.caching))
         self._diagnosis = LiveDiagnosis()
         self._decision = Decision(on=True, since=now)
         self._status = stored or CachingStatus(
@@ -134,7 +134,7 @@ class ControlLoop:
 
     async def step(self) -> Report:
         fleet = self._fleet = self._backend.fleet()
-        self._meter.window = max(duration_seconds(fleet.caching.window), 1)
+        self._meter.window = window_seconds(fleet.caching)
         self._forget_departed()
         engines = dict.fromkeys(fleet.engines, self._sync_engine)
         await self._call(engines | dict.fromkeys(fleet.routers, self._read_router))
@@ -259,7 +259,7 @@ class ControlLoop:
 
 def _figures(evidence: Evidence, spec: CachingSpec) -> dict[str, float]:
     """Those of an idle model are left as they were, so that its status is not written again."""
-    if evidence.quiet_seconds > duration_seconds(spec.window):
+    if evidence.quiet_seconds > window_seconds(spec):
         return {}
     tax = evidence.taxes.of(spec.objective) if evidence.taxes else 0
     balance = Balance(evidence.window, spec.objective, tax)

@@ -148,6 +148,11 @@ class Balance:
         )
 
 
+def window_seconds(spec: CachingSpec) -> float:
+    """Engines and routers are not read often enough for a window of under a second."""
+    return max(duration_seconds(spec.window), 1)
+
+
 def break_even(tax: float, prefill_share: float) -> float:
     """The share of prefill that hits must save. Above 1, nothing can repay the tax."""
     return _ratio(tax, (1 + tax) * prefill_share)
@@ -165,7 +170,7 @@ def decide(evidence: Evidence, previous: Decision, now: float, spec: CachingSpec
 
 
 def _judge(evidence: Evidence, on: bool, held: float, spec: CachingSpec) -> tuple[bool, str, str]:
-    window = duration_seconds(spec.window)
+    window = window_seconds(spec)
     if evidence.quiet_seconds > window:
         return on, "Idle", f"no request in the last {spec.window}, so the mode holds"
     if evidence.missing:
@@ -212,7 +217,7 @@ def _objection(
     evidence: Evidence, taxes: Taxes, held: float, spec: CachingSpec
 ) -> tuple[str, str] | None:
     """Why caching stays on although the window's gain is below the tax."""
-    work, window = evidence.window, duration_seconds(spec.window)
+    work, window = evidence.window, window_seconds(spec)
     if work.requests < MIN_REQUESTS or min(evidence.flowing_seconds, held) < window:
         return "Measuring", f"turning off takes a full {spec.window} with {MIN_REQUESTS} requests"
     # Turning off empties the cache, which is a loss if it is only now warming up.

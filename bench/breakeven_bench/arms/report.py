@@ -19,7 +19,7 @@ _STREAMS = Axis("Concurrency", log=True)
 
 def as_report(findings: Findings) -> Report:
     blocks: list[Block] = [
-        _setup(findings),
+        _headline(findings),
         _effects(findings),
         _interval_chart(findings, "Tax", lambda effect: effect.tax),
         _interval_chart(findings, "Benefit", lambda effect: effect.benefit),
@@ -27,13 +27,33 @@ def as_report(findings: Findings) -> Report:
         _arm_chart(findings, "Mean TTFT, ms", lambda arm: arm.ttft_mean * 1000),
         _checks(findings),
         _arms(findings),
+        _setup(findings),
     ]
     return Report(
         f"What prefix caching costs and saves: {findings.model}", findings.message, blocks
     )
 
 
-def _setup(findings: Findings) -> Figures:
+def _headline(findings: Findings) -> Figures:
+    busiest = findings.results[-1]
+    effect, needed = busiest.throughput, busiest.throughput.break_even_hit_rate
+    hidden = effect.verdict == "TaxWithinNoise"
+
+    def figure(interval: Interval | None) -> str:
+        if hidden:
+            return f"under {percent(interval.high)}" if interval and interval.high else "-"
+        return _share(interval.value if interval and effect.verdict == "TaxMeasured" else None)
+
+    return Figures(
+        {
+            f"Tax at concurrency {busiest.concurrency}": figure(effect.tax),
+            f"Time saved at {busiest.hit_rate:.0%} hits": percent(effect.benefit.value),
+            "Break-even hit rate": figure(needed),
+        }
+    )
+
+
+def _setup(findings: Findings) -> Table:
     settings = findings.settings
     synthetic = f"{settings.prompt_tokens:,} tokens in, {settings.output_tokens:,} out"
     values = {"Traffic": findings.trace or synthetic, "Rounds": str(settings.rounds)}
@@ -45,7 +65,7 @@ def _setup(findings: Findings) -> Figures:
             "State cache": engine.state_cache_mode,
             "CUDA graphs": engine.cuda_graph_mode,
         }
-    return Figures(values)
+    return Table("Set-up", ["Setting", "Value"], list(values.items()), text_columns=(0, 1))
 
 
 def _rows(findings: Findings) -> Iterator[tuple[str, str, Effect, Checks]]:
