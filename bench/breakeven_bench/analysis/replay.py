@@ -14,14 +14,14 @@ from breakeven_bench.analysis.deployment import (
     EngineModel,
     Question,
 )
-from breakeven_bench.analysis.simulator import Simulator
+from breakeven_bench.analysis.simulator import Simulator, hit_in
 from breakeven_bench.traces import Trace, TraceRequest
 from breakeven_core.decision import Balance, percent
 from breakeven_core.diagnosis import Diagnosis, Hits, miss_cause
 from breakeven_core.errors import ConfigError
 from breakeven_core.ledger import price
 from breakeven_core.protocol import CacheLayout
-from breakeven_core.shadow import Hit, ShadowCache
+from breakeven_core.shadow import ShadowCache
 
 _SIZING_REQUESTS = 1000
 _UNBOUNDED_TOKENS = 1 << 60
@@ -34,19 +34,12 @@ class _Tally:
 
     def __init__(self, layout: CacheLayout) -> None:
         self.cache = ShadowCache(layout)
-        self.hit_tokens = 0.0
-        self.last = Hit(0, 0)
+        self.hit_tokens = self.last = 0.0
         self._block_size = layout.block_size
 
     def serve(self, request: TraceRequest) -> None:
-        request = request.in_blocks_of(self._block_size)
-        # A sampled cache cannot say whether a prompt's last, partial block hit.
-        asked = request.keyed_tokens if self.cache.stride == 1 else request.prompt_tokens
-        hit = self.cache.serve(request.keys.tobytes(), asked, request.resume_points)
-        if hit.tokens > (most := max(request.prompt_tokens - 1, 0)):
-            hit = Hit(most, most**2)
-        self.last = hit
-        self.hit_tokens += hit.tokens
+        self.last = hit_in(self.cache, request.in_blocks_of(self._block_size)).tokens
+        self.hit_tokens += self.last
 
 
 class _Replay:
@@ -79,14 +72,14 @@ class _Replay:
             tally.serve(request)
         request = request.in_blocks_of(deployment.block_size)
         keys = request.keys.tolist()
-        delivered = {n: fleet.serve(request, keys) for n, fleet in self._fleets.items()}
+        by_fleet = {n: fleet.serve(request, keys) for n, fleet in self._fleets.items()}
 
-        ideal, resumable, pooled = self._ideal.last, self._resumable.last, self._pooled.last
-        hits = Hits(ideal.tokens, resumable.tokens, pooled.tokens, delivered[deployment.replicas])
+        hit = by_fleet[deployment.replicas]
+        hits = Hits(self._ideal.last, self._resumable.last, self._pooled.last, hit.tokens)
         cause = miss_cause(True, deployment.replicas)
         self._diagnosis.add(request.prompt_tokens, hits, request.flaws, cause)
         batch = self._fleets[deployment.replicas].batch
-        work = price(deployment.cost, batch, request.prompt_tokens, request.output_tokens, pooled)
+        work = price(deployment.cost, batch, request.prompt_tokens, request.output_tokens, hit)
         self._decisions.add(work, request.time)
         self._output_tokens += request.output_tokens
         self._batches += batch
@@ -110,7 +103,7 @@ class _Replay:
             output_tokens=self._output_tokens,
             seconds=self._seconds if timed else None,
             ideal_hit_rate=self._rate(self._ideal.hit_tokens),
-            hit_rate=self._rate(self._pooled.hit_tokens),
+            hit_rate=untaxed.hit_rate,
             prefill_share=Balance(total, "Throughput", 0).prefill_share,
             highest_repaid_tax=max(repaid, 0),
             message=self._message(untaxed, repaid),

@@ -40,7 +40,7 @@ def _figures(analysis: Analysis) -> Figures:
         "Requests": f"{analysis.requests:,}",
         "Prompt tokens": _short(analysis.prompt_tokens),
         "Ideal hit rate": percent(analysis.ideal_hit_rate),
-        "With this cache": percent(analysis.hit_rate),
+        "With these replicas": percent(analysis.hit_rate),
     }
     if verdict := analysis.verdict:
         values |= {"Break-even": _break_even(verdict), "Tax": percent(verdict.tax)}

@@ -76,7 +76,7 @@ class Analysis(Schema):
     ideal_hit_rate: float
     """With a cache that never evicts."""
     hit_rate: float
-    """With the assumed cache, as the decision would see it."""
+    """With the assumed replicas, behind the router."""
     prefill_share: float
     highest_repaid_tax: float
     message: str
