@@ -48,12 +48,13 @@ class Deployed:
         assert body["status"]["observedGeneration"] == body["metadata"]["generation"]
         return body["status"]
 
-    def wait_for(self, kind, reason, seconds=90):
+    def wait_for(self, kind, reason, seconds=90, *, saying=""):
         """The condition of this type, once it gives this reason."""
 
         def check():
             condition = {each["type"]: each for each in self.status["conditions"]}[kind]
             assert condition["reason"] == reason, self.status["conditions"]
+            assert saying in condition["message"], condition
             return condition
 
         return eventually(check, seconds)

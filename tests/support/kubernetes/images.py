@@ -15,14 +15,15 @@ REGISTRY = "localhost"
 VERSION = yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"]
 NEXT_VERSION = "next"
 """A second tag of the same images, to upgrade to."""
+PRODUCT_IMAGES = [f"{REGISTRY}/breakeven", f"{REGISTRY}/breakeven-engine"]
 PAUSE_IMAGE = f"{REGISTRY}/pause:1"
 
 _BASE_IMAGE = f"{REGISTRY}/debian:bookworm"
 _PIP_SETTINGS = ["PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_FIND_LINKS", "PIP_CERT"]
 
 
-def build(layout):
-    """Writes every image that the node needs to an OCI layout. Layers are kept between runs."""
+def build(folder):
+    """Puts an archive of each image in `folder`. Layers are kept between runs."""
     buildah, flags = _buildah()
     base = tools.cached("base", "bookworm", _bootstrap)
     for target, name in (("base", _BASE_IMAGE), ("pause", PAUSE_IMAGE)):
@@ -31,12 +32,10 @@ def build(layout):
     settings = [f"BUILDER={shlex.join(buildah)}", f"BUILD_FLAGS={shlex.join(flags)}", "REGISTRY="]
     _run("make", "--silent", "--directory", tools.ROOT, "images", *settings)
 
-    names = {PAUSE_IMAGE: PAUSE_IMAGE}
-    for image in ("breakeven", "breakeven-engine"):
-        for tag in (VERSION, NEXT_VERSION):
-            names[f"{REGISTRY}/{image}:{tag}"] = f"{REGISTRY}/{image}:{VERSION}"
-    for name, source in names.items():
-        _run(*buildah, "push", "--quiet", "--disable-compression", source, f"oci:{layout}:{name}")
+    folder.mkdir()
+    for number, name in enumerate([PAUSE_IMAGE, *(f"{each}:{VERSION}" for each in PRODUCT_IMAGES)]):
+        _run(*buildah, "push", "--quiet", name, f"docker-archive:{folder}/{number}.tar:{name}")
+    _run(*buildah, "rmi", "--prune", stdout=subprocess.DEVNULL)
 
 
 def _buildah():

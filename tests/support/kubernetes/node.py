@@ -6,6 +6,7 @@ import resource
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.support.kubernetes import cgroups, images, tools
@@ -37,11 +38,10 @@ def main(folder, command):
     _make_network(env)
     with ControlPlane(folder, ADDRESS) as plane:
         _start_containerd(plane, conda, debian, env)
-        load = f"tar -c . | ctr -a {_CONTAINERD_SOCKET} -n k8s.io images import - >/dev/null"
-        loading = subprocess.Popen(load, shell=True, cwd=folder / "images", env=env)
-        cluster = plane.start()
-        if loading.wait():
-            sys.exit("error: containerd could not import the images")
+        with ThreadPoolExecutor() as threads:
+            loading = threads.submit(_load_images, folder / "images", env)
+            cluster = plane.start()
+            loading.result()
         _start_kubelet(plane, conda, env)
         eventually(lambda: cluster.answers(f"/api/v1/nodes/{NAME}"))
         _start_services(plane, conda, env, cluster.env["KUBECONFIG"])
@@ -118,6 +118,18 @@ def _start_containerd(plane, conda, debian, env):
     """)
     plane.run(debian / "usr/bin/containerd", *flags(config=settings), env=env)
     eventually(Path(_CONTAINERD_SOCKET).exists)
+
+
+def _load_images(folder, env):
+    def ctr(*arguments):
+        command = ["ctr", "--address", _CONTAINERD_SOCKET, "--namespace", "k8s.io", "images"]
+        subprocess.run([*command, *arguments], env=env, check=True, stdout=subprocess.DEVNULL)
+
+    for archive in sorted(folder.iterdir()):
+        ctr("import", archive)
+        archive.unlink()
+    for name in images.PRODUCT_IMAGES:
+        ctr("tag", f"{name}:{images.VERSION}", f"{name}:{images.NEXT_VERSION}")
 
 
 def _start_kubelet(plane, conda, env):

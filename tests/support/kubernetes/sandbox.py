@@ -25,7 +25,7 @@ def obstacle():
     """Why this machine cannot run a node, or None."""
     if sys.platform != "linux" or os.geteuid() != 0:
         return "it needs root on Linux: try `sudo --preserve-env make test-cluster`"
-    for program in ("unshare", "mount", "tar", "apt-get", "dpkg"):
+    for program in ("unshare", "mount", "apt-get", "dpkg"):
         if not shutil.which(program):
             return f"it needs `{program}`, as on Debian and Ubuntu"
     trial = subprocess.run(["unshare", *_NAMESPACES, "--fork", "true"], capture_output=True)
