@@ -23,9 +23,10 @@ _MOST_OPEN_REQUESTS = 4096
 @dataclass(slots=True)
 class _Engine:
     cache: ShadowCache
-    open: list[tuple[float, int]] = field(default_factory=list)
-    """A heap of each request's end and length."""
+    open: list[tuple[float, int, int]] = field(default_factory=list)
+    """A heap of each request's end, prompt tokens and output tokens."""
     context_tokens: int = 0
+    output_tokens: int = 0
     prefill_ends: float = 0
     prefill_seconds: float = 0
     turnover: float = 0
@@ -37,7 +38,9 @@ class _Engine:
     def advance(self, now: float) -> None:
         now = self.decode_time(now)
         while self.open and (self.open[0][0] <= now or len(self.open) > _MOST_OPEN_REQUESTS):
-            self.context_tokens -= heapq.heappop(self.open)[1]
+            _, prompt_tokens, output_tokens = heapq.heappop(self.open)
+            self.context_tokens -= prompt_tokens
+            self.output_tokens -= output_tokens
 
 
 class ShadowFleet:
@@ -76,11 +79,14 @@ class ShadowFleet:
         real = max(request.seconds - request.first_token_seconds, 0)
         start = engine.decode_time(now)
         end = start + min(cost.seconds(batch) * request.output_tokens, real)
-        heapq.heappush(engine.open, (end, request.prompt_tokens))
+        heapq.heappush(engine.open, (end, request.prompt_tokens, request.output_tokens))
+        engine.output_tokens += request.output_tokens
 
+        # Replies are stored whole here, while those that are running are on average half written.
         # A running request of a hybrid model holds a state, beside those that it leaves behind.
-        cache = engine.cache
-        cache.resize(layout.capacity_blocks - len(engine.open) * layout.checkpoint_blocks)
+        cache, unwritten = engine.cache, engine.output_tokens // (2 * layout.block_size)
+        states = len(engine.open) * layout.checkpoint_blocks
+        cache.resize(layout.capacity_blocks + unwritten - states)
         written = cache.written_blocks
         hit = cache.serve(request.keys, request.prompt_tokens, request.resume_points, (start, end))
         filled = (cache.written_blocks - written) / max(layout.capacity_blocks, 1)
