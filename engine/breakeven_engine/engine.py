@@ -96,10 +96,12 @@ class Engine:
         """Serves made-up requests, so that real ones find warm code and a cost model."""
         caching = self.cache.enabled
         self.scheduler.set_caching(False)
-        sampled = Sampling(3, temperature=1, top_p=0.9, logprobs=1)
-        warm_up = [(1, 8, sampled)]
         timed = [(1, longest_prompt >> shift, Sampling(3)) for shift in (4, 2, 0)]
-        for work in (warm_up, [*timed, (8, longest_prompt >> 5, Sampling(3))]):
+        timed.append((8, longest_prompt >> 5, Sampling(3)))
+        warm_up = [(1, 8, Sampling(3, temperature=1, top_p=0.9, logprobs=1))]
+        if self.runner.overlaps:  # a GPU's first steps also allocate, and cost little to repeat
+            warm_up += timed
+        for work in (warm_up, timed):
             self.costs = CostFit()
             for requests, length, sampling in work:
                 length = max(min(length, self.max_model_len - sampling.max_tokens), 1)

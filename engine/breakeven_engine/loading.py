@@ -1,5 +1,6 @@
 """From a model's name to an engine that is warm and ready."""
 
+from contextlib import closing
 from pathlib import Path
 
 import torch
@@ -39,15 +40,16 @@ def load_engine(launch: Launch, kernels: Kernels | None = None) -> tuple[Engine,
         model = build_model(config, RandomWeights(device, dtype, kernels))
     else:
         folder = model_folder(launch.model, launch.revision, weights=True)
-        model = build_model(config, SavedWeights(folder, device, dtype, kernels))
+        with closing(SavedWeights(folder, device, dtype, kernels)) as weights:
+            model = build_model(config, weights)
 
     on_gpu = device.type == "cuda"
     token_budget = settings.max_num_batched_tokens or (8192 if on_gpu else 1024)
     kv_dtype = hardware.choose_kv_dtype(settings.kv_cache_dtype, dtype, device)
     geometry = model.needs.geometry(settings.block_size, kv_dtype)
-    runner = Runner(model, geometry, settings.max_num_seqs, token_budget, max_model_len)
+    runner = Runner(model, geometry, settings.max_num_seqs, token_budget)
     pages, max_model_len = _size_pool(runner, settings, max_model_len)
-    runner.allocate(pages)
+    runner.allocate(pages, max_model_len)
     seed = f"{launch.model}@{folder.name} {dtype} {kv_dtype} {settings.load_format}"
     layout = CacheLayout(seed, settings.block_size, pages, geometry.state_pages)
     cache = PrefixCache(layout, launch.caching)

@@ -39,6 +39,8 @@ class Sampling(msgspec.Struct, frozen=True):
     logprobs: int | None = None
     """How many alternatives to report with each token's logprob. None reports nothing."""
     score_prompt: bool = False
+    has_stop_strings: bool = False
+    """The server may then end the reply a few tokens before the worker has got to."""
 
 
 class Submit(msgspec.Struct, tag=True):

@@ -55,9 +55,8 @@ class Sequence:
     published: int = 0
     wanted_checkpoints: list[int] = field(default_factory=list)
     last_checkpoint: Checkpoint | None = None
-    spare_slot: int = NO_SLOT
-    """The state after `spare_depth` blocks, the last whole one of the reply so far."""
-    spare_depth: int = 0
+    spares: list[tuple[int, int]] = field(default_factory=list)
+    """(depth, slot) of the states at the reply's latest block boundaries, oldest first."""
 
     @property
     def output_tokens(self) -> int:

@@ -22,6 +22,7 @@ H100_SHARED_BYTES = 232448
 CONFIGS = [
     transformers.NemotronHConfig(hybrid_override_pattern="M-*E", moe_intermediate_size=1856),
     transformers.Qwen3_5TextConfig(num_hidden_layers=4),
+    transformers.Qwen3MoeConfig(num_hidden_layers=1, use_sliding_window=True),
 ]
 
 
@@ -54,12 +55,14 @@ def main():
     driver.set_active(OfflineH100())
     triton.JITFunction.__getitem__ = compile_instead
     kernels, meta = TritonKernels(), torch.device("meta")
-    for config, kv_dtype in zip(CONFIGS, (torch.bfloat16, torch.float8_e4m3fn), strict=True):
+    for config, kv_dtype in zip(
+        CONFIGS, (torch.bfloat16, torch.float8_e4m3fn, torch.bfloat16), strict=True
+    ):
         model = build_model(config, RandomWeights(meta, torch.bfloat16, kernels))
         shape = BatchShape(tokens=256, decodes=8, prefills=2, readings=4)
         staged = torch.empty(staged_size(shape), dtype=torch.int32, device=meta)
         logits = model.logits(
-            Runner(model, model.needs.geometry(16, kv_dtype), 8, 256, 4096)._forward(staged, shape)
+            Runner(model, model.needs.geometry(16, kv_dtype), 8, 256)._forward(staged, shape)
         )
     floats = torch.empty(256, device=meta)
     kernels.floors(logits, floats, floats, floats.int())

@@ -3,12 +3,14 @@
 import os
 import subprocess
 import sys
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from breakeven_engine.engine import Engine
-from breakeven_engine.runner.graphs import Graphs, graph_shapes
+from breakeven_engine.runner.graphs import Graphs
 from tests.engine.driver import Driver, tokens
 from tests.engine.twins import OPERATIONS, ComparedKernels
 
@@ -83,14 +85,14 @@ def test_shared_prefixes_are_read_alike_by_both_twins(tiny, monkeypatch, kv_cach
 def test_padding_a_step_to_a_graph_shape_changes_nothing(tiny, monkeypatch, family):
     driver = Driver(tiny(family), max_num_batched_tokens=144, overlap=True)
     if not ON_GPU:
-        runner, shapes = driver.engine.runner, graph_shapes(16, 144, 4)
-        runner._graph_input = torch.zeros(4096, dtype=torch.int32)
-        runner._graphs._graphs = dict.fromkeys(shapes)
 
-        def replay(shape):
-            runner._graph_output = runner._forward(runner._graph_input, shape)
+        def capture(graphs, shapes, pad, run):
+            graphs._graphs = {
+                shape: SimpleNamespace(replay=partial(run, shape)) for shape in shapes
+            }
 
-        monkeypatch.setattr(runner._graphs, "replay", replay)
+        monkeypatch.setattr(Graphs, "capture", capture)
+        driver.engine.runner.capture_graphs()
     for reply in mixed_work(driver):
         driver.check(reply)
 

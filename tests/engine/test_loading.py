@@ -63,11 +63,14 @@ def test_the_context_shrinks_to_a_small_cache_and_fills_it(tiny):
     assert driver.engine.max_model_len == 64
     for _ in range(2):
         driver.checked(tokens(40), 24)
+    driver.checked(tokens(64), 1, score_prompt=True)
 
 
 def test_a_model_without_positions_may_run_past_its_config(tiny, tmp_path):
     model = edited(tiny("nemotron_h"), tmp_path, max_position_embeddings=64)
     Driver(model, max_model_len=256).checked(tokens(200))
+    with pytest.raises(BreakevenError, match="does not fit"):
+        Driver(model, max_model_len=10**12)
 
 
 def test_dummy_weights_need_only_the_config(tiny, tmp_path):

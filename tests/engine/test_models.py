@@ -198,3 +198,13 @@ def test_two_hundred_requests_with_fp8_keys_each_equal_the_cold_one(tiny):
         assert (reply.tokens, reply.cached_tokens) == (cold.tokens, 64)
         for ours, theirs in zip(reply.outputs, cold.outputs, strict=True):
             assert ours.logprobs.chosen == pytest.approx(theirs.logprobs.chosen, abs=TOLERANCE)
+
+
+@pytest.mark.parametrize("kept", [20, 24, 25, 27])
+def test_a_reply_cut_at_a_stop_string_still_leaves_its_checkpoint(tiny, kept):
+    driver = Driver(tiny("nemotron_h"), overlap=True)
+    first = driver.submit(tokens(40), 99, has_stop_strings=True)
+    driver.run(steps=kept + 6)
+    driver.engine.stop(first.id, kept)
+    history = first.prompt + first.tokens[: kept - 3]  # the stop string is not sent back
+    assert driver.checked(history + tokens(20)).cached_tokens == len(history) // BLOCK * BLOCK

@@ -91,7 +91,7 @@ def fake_engine(pages, state_pages=0, *, overlaps=False, budget=64, rows=8, cach
 
 
 def submit(engine, number, prompt, max_tokens=1, salt="", points=(), stops=frozenset()):
-    sampling = Sampling(max_tokens, stop_tokens=stops)
+    sampling = Sampling(max_tokens, stop_tokens=stops, has_stop_strings=max_tokens % 2 == 1)
     engine.submit(Submit(number, as_tokens(prompt).tobytes(), sampling, salt, points))
 
 

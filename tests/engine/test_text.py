@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from breakeven_core.prompts import Prompter
-from breakeven_engine.server.text import Detokenizer, StopStrings
+from breakeven_engine.server.text import Detokenizer, StopStrings, whole_characters_at_end
 from breakeven_engine.server.vocabulary import Vocabulary
 from tests.support.tokenizer import byte_tokenizer
 
@@ -41,6 +41,9 @@ def test_sentencepiece_keeps_the_space_between_prompt_and_completion():
     tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)])
     vocabulary = Vocabulary(tokenizer)
     assert streamed(vocabulary, [1, 2, 3, 0], context=[0]) == [" two", "", "é", " one", ""]
+    context = whole_characters_at_end(vocabulary.decode, [0, 2, 3, 2, 3, 0])
+    assert "".join(streamed(vocabulary, [2, 3], context)) == "é"
+    assert context == [2, 3, 2, 3, 0]
     assert [vocabulary.name_of(token) for token in (1, 2)] == [" two", "bytes:\\xc3"]
 
 

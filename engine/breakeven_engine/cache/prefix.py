@@ -34,7 +34,7 @@ class PrefixCache:
         if not enabled:
             self.pool.forget_all()
             for sequence in sequences:
-                self._drop_spare(sequence)
+                self._drop_spares(sequence)
                 sequence.digests, sequence.wanted_checkpoints = [], []
                 sequence.published, sequence.last_checkpoint = 0, None
 
@@ -44,7 +44,7 @@ class PrefixCache:
             pages = self.pool.take_pages(count)
             self.pool.publish_pages([random.randbytes(32) for _ in pages], pages)
             self.pool.release_pages(pages)
-        self.pool.take_changes()  # nothing can hit them, so no router need know
+        self.pool.take_changes()  # nothing can hit them, so they are not announced
 
     def admit(self, sequence: Sequence, follower: Sequence | None) -> int | None:
         """Gives it memory for all its tokens, and moves `computed` past its hit.
@@ -145,8 +145,8 @@ class PrefixCache:
                     tokens = min(sequence.computed, len(sequence.tokens) - 1)
                     self.publish(sequence, tokens)
                     if self._hybrid:
-                        self._hand_over_state(sequence, tokens // self._block)
-                self._drop_spare(sequence)
+                        self._hand_over_states(sequence, tokens // self._block)
+                self._drop_spares(sequence)
                 self.pool.release_pages(sequence.pages)
         self.pool.release_slot(sequence.slot)
         sequence.pages, sequence.slot, sequence.last_checkpoint = [], NO_SLOT, None
@@ -176,10 +176,12 @@ class PrefixCache:
     def _make_room(self, pages: int) -> bool:
         """Spare states are only a bet on a later hit, so they yield to requests."""
         missing = pages - self.pool.available
-        if missing > len(self._with_spares) * self.pool.state_pages:
+        if missing <= 0:
+            return True
+        if missing > sum(len(each.spares) for each in self._with_spares) * self.pool.state_pages:
             return False
         while self.pool.available < pages:
-            self._drop_spare(next(iter(self._with_spares)))
+            self._drop_spares(next(iter(self._with_spares)))
         return True
 
     def _resume(self, sequence: Sequence, checkpoint: Checkpoint, fresh: int) -> int:
@@ -209,26 +211,30 @@ class PrefixCache:
         return saved
 
     def _keep_boundary_state(self, chunk: Chunk) -> None:
-        """Has this step write to the other slot, which saves the old state without a copy."""
+        """Has this step write to another slot, which saves the old state without a copy."""
         sequence = chunk.sequence
-        if sequence.spare_slot == NO_SLOT:
-            if not self._has_room_for_state():
-                return
-            sequence.spare_slot = self.pool.take_slot()
-            self._with_spares[sequence] = None
-        sequence.slot, sequence.spare_slot = sequence.spare_slot, sequence.slot
-        sequence.spare_depth = chunk.start // self._block
-
-    def _hand_over_state(self, sequence: Sequence, depth: int) -> None:
-        if not depth or not self._can_save(digest := sequence.digests[depth - 1]):
-            return
-        if sequence.computed == depth * self._block:
-            slot, sequence.slot = sequence.slot, NO_SLOT
-        elif sequence.spare_slot != NO_SLOT and sequence.spare_depth == depth:
-            slot, sequence.spare_slot = sequence.spare_slot, NO_SLOT
+        wanted = 1 + sequence.sampling.has_stop_strings
+        if len(sequence.spares) < wanted and self._has_room_for_state():
+            target = self.pool.take_slot()
+        elif sequence.spares:
+            _, target = sequence.spares.pop(0)
         else:
             return
-        self.pool.offer_checkpoint(Checkpoint(digest, depth, slot, sequence.last_checkpoint))
+        sequence.spares.append((chunk.start // self._block, sequence.slot))
+        sequence.slot = target
+        self._with_spares[sequence] = None
+
+    def _hand_over_states(self, sequence: Sequence, depth: int) -> None:
+        """The last boundary may lie inside a stop string, so then the one before is kept too."""
+        if sequence.computed % self._block == 0:
+            sequence.spares.append((sequence.computed // self._block, sequence.slot))
+            sequence.slot = NO_SLOT
+        lowest = max(depth - sequence.sampling.has_stop_strings, 1)
+        for place, slot in list(sequence.spares):
+            if lowest <= place <= depth and self._can_save(digest := sequence.digests[place - 1]):
+                sequence.spares.remove((place, slot))
+                sequence.last_checkpoint = Checkpoint(digest, place, slot, sequence.last_checkpoint)
+                self.pool.offer_checkpoint(sequence.last_checkpoint)
 
     def _can_save(self, digest: bytes) -> bool:
         return digest in self.pool.page_of and digest not in self.pool.checkpoints
@@ -236,7 +242,7 @@ class PrefixCache:
     def _has_room_for_state(self) -> bool:
         return self.pool.available >= self.pool.state_pages
 
-    def _drop_spare(self, sequence: Sequence) -> None:
+    def _drop_spares(self, sequence: Sequence) -> None:
         self._with_spares.pop(sequence, None)
-        self.pool.release_slot(sequence.spare_slot)
-        sequence.spare_slot = NO_SLOT
+        while sequence.spares:
+            self.pool.release_slot(sequence.spares.pop()[1])

@@ -3,6 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from functools import lru_cache, partial
 from pathlib import Path
 
 import msgspec
@@ -75,6 +76,7 @@ class SavedWeights(Weights):
     ) -> None:
         super().__init__(device, dtype, kernels)
         self._folder = folder
+        self._opened = lru_cache(maxsize=2)(partial(safe_open, framework="pt"))
         self._places: dict[str, tuple[Path, str]] = {}
         index = folder / "model.safetensors.index.json"
         try:
@@ -84,12 +86,15 @@ class SavedWeights(Weights):
                     msgspec.json.decode(index.read_bytes(), type=_Index).weight_map.values()
                 )
             for file in files:
-                with safe_open(folder / file, "pt") as opened:
-                    for name in opened.keys():  # noqa: SIM118
-                        short = re.sub(r"^((model|language_model|backbone)\.)+", "", name)
-                        self._places[short] = folder / file, name
+                for name in self._opened(folder / file).keys():  # noqa: SIM118
+                    short = re.sub(r"^((model|language_model|backbone)\.)+", "", name)
+                    self._places[short] = folder / file, name
         except (OSError, SafetensorError, msgspec.DecodeError) as error:
             raise ModelError(f"cannot read safetensors weights in {folder}: {error}") from error
+
+    def close(self) -> None:
+        """Unmaps the files, whose pages would otherwise count as this process's memory."""
+        self._opened.cache_clear()
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
@@ -98,8 +103,7 @@ class SavedWeights(Weights):
         if name not in self._places:
             raise ModelError(f"the weights in {self._folder} lack {name}, which the config needs")
         file, full_name = self._places[name]
-        with safe_open(file, "pt") as opened:
-            tensor: Tensor = opened.get_tensor(full_name)
+        tensor: Tensor = self._opened(file).get_tensor(full_name)
         if tensor.shape != shape:
             raise ModelError(
                 f"{full_name} in {file} has shape {tuple(tensor.shape)}, "

@@ -1,16 +1,17 @@
 """CUDA graphs for every decode step and every short prefill, so the host is never the limit."""
 
+import gc
 from collections.abc import Callable
 from operator import ge
 
 import torch
-from torch import Tensor
 
 from breakeven_engine.kernels.inputs import BatchShape
 
 # A longer step takes the device longer than the host needs to launch it.
 _MOST_TOKENS = 2048
-_MOST_PREFILLS = 8
+
+OnShape = Callable[[BatchShape], None]
 
 
 def _sizes(first: int, most: int) -> list[int]:
@@ -34,7 +35,8 @@ def graph_shapes(max_sequences: int, token_budget: int, readings: int) -> list[B
     for tokens in _sizes(32, min(_MOST_TOKENS, token_budget)):
         for decodes in sorted({min(size, rows, tokens) for size in (0, 32, rows)}):
             shared = readings + decodes // 2 if decodes > 1 else 0
-            shapes.append(BatchShape(tokens, decodes, _MOST_PREFILLS, shared))
+            prefills = min(max(tokens // 16, 8), 32)  # an unused one still costs programs
+            shapes.append(BatchShape(tokens, decodes, prefills, shared))
     return shapes
 
 
@@ -45,23 +47,25 @@ class Graphs:
     def __len__(self) -> int:
         return len(self._graphs)
 
-    def capture(
-        self, shapes: list[BatchShape], forward: Callable[[BatchShape], Tensor], output: Tensor
-    ) -> None:
-        """`forward` must read its inputs from fixed memory, and change nothing when run now."""
+    def capture(self, shapes: list[BatchShape], pad: OnShape, run: OnShape) -> None:
+        """`run` must read its inputs from fixed memory, which `pad` fills with an empty step."""
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
-        graphs = {}
-        with torch.cuda.stream(stream):
-            for shape in reversed(shapes):  # smaller graphs reuse the memory of the largest
-                forward(shape)  # compiles what the capture will launch
-                graph = graphs[shape] = torch.cuda.CUDAGraph()
-                graph.capture_begin(pool)
-                output[: shape.tokens] = forward(shape)
-                graph.capture_end()
+        self._graphs = {shape: torch.cuda.CUDAGraph() for shape in shapes}
+        gc.disable()  # freeing some other graph would spoil a capture
+        try:
+            with torch.cuda.stream(stream):
+                for shape in reversed(shapes):  # smaller graphs reuse the memory of the largest
+                    pad(shape)
+                    run(shape)  # compiles what the capture will launch
+                    self._graphs[shape].capture_begin(pool)
+                    run(shape)
+                    self._graphs[shape].capture_end()
+                    self.replay(shape)  # the first replay is slow
+        finally:
+            gc.enable()
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
-        self._graphs = {shape: graphs[shape] for shape in shapes}
 
     def fitting(self, needed: BatchShape) -> BatchShape | None:
         return next((shape for shape in self._graphs if all(map(ge, shape, needed))), None)

@@ -50,7 +50,6 @@ class Runner:
         geometry: Geometry,
         max_sequences: int,
         token_budget: int,
-        max_model_len: int,
     ) -> None:
         self.device = model.weights.device
         self.geometry = geometry
@@ -59,14 +58,13 @@ class Runner:
         self._model = model
         self._max_sequences = max_sequences
         self._token_budget = token_budget
-        self._max_model_len = max_model_len
         self._programs = hardware.programs_at_once(self.device)
         self._graphs = Graphs()
         # The last step's tokens stay on the device, so the next step need not wait for them.
         self._samples = torch.zeros(max_sequences, dtype=torch.int32, device=self.device)
         self._sample_of: dict[Sequence, int] = {}
         self._last_end = Moment(self.device)
-        self.memory = self._memory(pages=1)
+        self.memory = Memory(geometry, 1, max_sequences, 1, self.device)
 
     @property
     def graphs(self) -> int:
@@ -77,32 +75,35 @@ class Runner:
         shape = BatchShape(self._token_budget, min(self._max_sequences, self._token_budget), 1, 1)
         self._forward(to_device(self._padding(shape), self.device), shape)
         rows = max(self._max_sequences, _SCORED_AT_ONCE)
-        weights = self._model.weights
-        hidden = torch.zeros(rows, self._model.hidden_size, dtype=weights.dtype, device=self.device)
-        logits = self._model.logits(hidden)
+        logits = self._model.logits(self._blank_hidden(rows))
         rules = [Sampling(1, temperature=1, top_p=0.5)] * rows
-        PendingLogprobs(logits, sample(logits, rules, range(rows), weights.kernels), 1)
+        PendingLogprobs(logits, sample(logits, rules, range(rows), self._model.weights.kernels), 1)
 
-    def allocate(self, pages: int) -> None:
-        self.memory = self._memory(pages)
-        if self.device.type != "cuda":
-            return
+    def allocate(self, pages: int, max_model_len: int) -> None:
+        row_pages = -(-max_model_len // self.geometry.block_size)
+        self.memory = Memory(self.geometry, pages, self._max_sequences, row_pages, self.device)
+        if self.device.type == "cuda":
+            self.capture_graphs()
+
+    def capture_graphs(self) -> None:
+        """A decode's graph goes all the way to greedy tokens. Others end at the hidden states."""
         readings = self._programs // self.geometry.kv_heads + 1
         shapes = graph_shapes(self._max_sequences, self._token_budget, readings)
-        size = max(map(staging.staged_size, shapes))
-        self._graph_input = torch.zeros(size, dtype=torch.int32, device=self.device)
-        self._graph_output = torch.empty(
-            (max(shape.tokens for shape in shapes), self._model.hidden_size),
-            dtype=self._model.weights.dtype,
-            device=self.device,
+        self._graph_input = self._samples.new_zeros(max(map(staging.staged_size, shapes)))
+        self._graph_hidden = self._blank_hidden(max(shape.tokens for shape in shapes))
+        self._graph_logits = self._model.logits(self._blank_hidden(self._max_sequences))
+
+        def run(shape: BatchShape) -> None:
+            hidden = self._forward(self._graph_input, shape)
+            if shape.prefills:
+                self._graph_hidden[: shape.tokens] = hidden
+            else:
+                self._graph_logits[: shape.tokens] = logits = self._model.logits(hidden)
+                self._samples[: shape.tokens] = logits.argmax(-1)
+
+        self._graphs.capture(
+            shapes, lambda shape: self._load_graph_input(self._padding(shape)), run
         )
-
-        def forward(shape: BatchShape) -> Tensor:
-            if not torch.cuda.is_current_stream_capturing():
-                self._load_graph_input(self._padding(shape))
-            return self._forward(self._graph_input, shape)
-
-        self._graphs.capture(shapes, forward, self._graph_output)
 
     @torch.inference_mode()
     def launch(self, plan: Plan) -> _Step:
@@ -120,7 +121,7 @@ class Runner:
         if graph:
             self._load_graph_input(staged)
             self._graphs.replay(graph)
-            hidden = self._graph_output
+            hidden = self._graph_hidden
         else:
             hidden = self._forward(to_device(staged, self.device), needed)
 
@@ -134,15 +135,17 @@ class Runner:
         chunks = [*plan.decodes, *(chunk for chunk in plan.prefills if chunk.samples)]
         self._sample_of = {chunk.sequence: index for index, chunk in enumerate(chunks)}
         sampled = logprobs = None
-        if chunks:
-            chosen = to_device(np.array(rows), self.device) if plan.prefills else slice(len(rows))
-            sampled, logprobs = self._sample(chunks, hidden[chosen])
+        if graph and not graph.prefills:
+            sampled, logprobs = self._sample(chunks, self._graph_logits[: len(rows)], greedy=True)
+        elif chunks:
+            logits = self._model.logits(hidden[to_device(np.array(rows), self.device)])
+            sampled, logprobs = self._sample(chunks, logits, greedy=False)
         previous_end, self._last_end = self._last_end, Moment(self.device)
         return _Step(sampled, logprobs, scores, previous_end, start, self._last_end)
 
-    def _memory(self, pages: int) -> Memory:
-        row_pages = -(-self._max_model_len // self.geometry.block_size)
-        return Memory(self.geometry, pages, self._max_sequences, row_pages, self.device)
+    def _blank_hidden(self, rows: int) -> Tensor:
+        dtype = self._model.weights.dtype
+        return torch.zeros(rows, self._model.hidden_size, dtype=dtype, device=self.device)
 
     def _padding(self, shape: BatchShape) -> staging.Ints:
         return staging.stage(Plan([], [], {}), [], shape, self.geometry.block_size, {})
@@ -157,11 +160,14 @@ class Runner:
             ids = torch.where(ids < 0, self._samples.index_select(0, (~ids).clamp_(min=0)), ids)
         return self._model.forward(ids, batch)
 
-    def _sample(self, chunks: list[Chunk], hidden: Tensor) -> tuple[Tensor, PendingLogprobs | None]:
-        logits = self._model.logits(hidden)
-        rules = [chunk.sequence.sampling for chunk in chunks]
-        tokens = sample(logits, rules, [chunk.end for chunk in chunks], self._model.weights.kernels)
-        self._samples[: len(chunks)] = tokens
+    def _sample(
+        self, chunks: list[Chunk], logits: Tensor, *, greedy: bool
+    ) -> tuple[Tensor, PendingLogprobs | None]:
+        """With `greedy`, the samples already hold the likeliest tokens."""
+        rules, tokens = [chunk.sequence.sampling for chunk in chunks], self._samples[: len(chunks)]
+        if not greedy or any(rule.temperature for rule in rules):
+            positions = [chunk.end for chunk in chunks]
+            tokens.copy_(sample(logits, rules, positions, self._model.weights.kernels))
         asked = [rule.logprobs for rule in rules if rule.logprobs is not None]
         return to_host(tokens), PendingLogprobs(logits, tokens, max(asked)) if asked else None
 

@@ -45,7 +45,7 @@ class PendingLogprobs:
     def __init__(self, logits: Tensor, tokens: Tensor, alternatives: int) -> None:
         logprobs = logits.log_softmax(-1, dtype=torch.float32)
         top = logprobs.topk(min(alternatives, logits.shape[1]))
-        chosen = logprobs.gather(1, tokens[:, None])[:, 0]
+        chosen = logprobs.gather(1, tokens[:, None].long())[:, 0]
         self._parts = [to_host(part) for part in (chosen, top.indices, top.values)]
 
     def read(self) -> list[Logprobs]:

@@ -19,7 +19,7 @@ def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
 
 def to_host(tensor: Tensor) -> Tensor:
     """Valid once a later `Moment` has been waited for."""
-    return tensor.to("cpu", non_blocking=True)
+    return tensor.to("cpu", non_blocking=True, copy=True)
 
 
 class Moment:

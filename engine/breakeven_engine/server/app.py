@@ -115,7 +115,7 @@ class EngineServer:
     async def _switch(self, request: web.Request) -> web.Response:
         try:
             switch = msgspec.json.decode(await request.read(), type=protocol.CachingSwitch)
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, RecursionError) as error:
             raise RequestError(f'the body must be like {{"enabled": true}}: {error}') from None
         return serving.json_response(await self._worker.set_caching(switch.enabled, switch.fill))
 

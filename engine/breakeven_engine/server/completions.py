@@ -55,9 +55,10 @@ class Completions:
         stream = web.StreamResponse(headers=_STREAM_HEADERS)
 
         async def send_chunk() -> None:
-            if not stream.prepared:
-                await stream.prepare(request)
-            await stream.write(serving.server_sent_event(reply.chunk()))
+            await stream.prepare(request)
+            await stream.write(
+                await _built(reply, lambda: serving.server_sent_event(reply.chunk()))
+            )
 
         try:
             first_token = await self._generate(
@@ -76,13 +77,12 @@ class Completions:
             receipt = Receipt(*sizes, reply.output.tobytes(), first_token - arrived)
             trailer = RECEIPT_MARK + msgspec.msgpack.encode(receipt)
         if not options.stream:
-            whole = msgspec.json.encode(reply.whole()) + trailer
+            whole = await _built(reply, lambda: msgspec.json.encode(reply.whole())) + trailer
             return web.Response(body=whole, content_type="application/json")
-        chunks = [reply.chunk()]
+        events = await _built(reply, lambda: serving.server_sent_event(reply.chunk()))
         if options.stream_options.include_usage:
-            chunks.append(reply.usage_chunk())
+            events += serving.server_sent_event(reply.usage_chunk())
         await stream.prepare(request)
-        events = b"".join(map(serving.server_sent_event, chunks))
         await stream.write_eof(events + b"data: [DONE]\n\n" + trailer)
         return stream
 
@@ -93,7 +93,10 @@ class Completions:
         first_token = None
         with self._worker.generate(submit) as generation:
             while True:
-                reply.add(await generation.next_outputs(), submit.sampling.stop_tokens)
+                outputs = await generation.next_outputs()
+                if reply.echoes and not first_token:
+                    await asyncio.to_thread(reply.echo, outputs[0].prompt_logprobs)
+                reply.add(outputs, submit.sampling.stop_tokens)
                 first_token = first_token or time.perf_counter()
                 if reply.finish_reason:
                     generation.kept_tokens = len(reply.output)
@@ -124,6 +127,11 @@ class Completions:
         return Submit(next(self._ids), tokens.tobytes(), sampling, salt, prompt.resume_points)
 
 
+async def _built(reply: Reply, build: Callable[[], bytes]) -> bytes:
+    """Thousands of logprobs take seconds to write out, which other streams must not wait for."""
+    return await asyncio.to_thread(build) if reply.unsent_logprobs > 256 else build()
+
+
 def _split(request: web.Request, data: bytes) -> tuple[Body, Handoff | None]:
     if HANDOFF_HEADER not in request.headers:
         return serving.parse_body(data), None
@@ -131,6 +139,6 @@ def _split(request: web.Request, data: bytes) -> tuple[Body, Handoff | None]:
         length = int(request.headers[HANDOFF_HEADER])
         handoff = msgspec.msgpack.decode(memoryview(data)[length:], type=Handoff)
         memoryview(handoff.tokens or bytes(4)).cast("I")
-    except (ValueError, TypeError, msgspec.DecodeError):
+    except (ValueError, TypeError, RecursionError, msgspec.DecodeError):
         raise RequestError(f"the body does not match its {HANDOFF_HEADER} header") from None
     return serving.parse_body(memoryview(data)[:length]), handoff

@@ -1,7 +1,7 @@
 """The fields of a completion request, besides its prompt."""
 
 import secrets
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -39,6 +39,12 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "include_stop_str_in_output": (False,),
     "truncate_prompt_tokens": (),
     "prompt_logprobs": (),
+    "guided_json": (),
+    "guided_choice": (),
+    "guided_regex": (),
+    "guided_grammar": (),
+    "documents": ([],),
+    "add_special_tokens": (),
     "bad_words": ([],),
     "allowed_token_ids": (),
 }
@@ -96,7 +102,7 @@ class Options(BaseModel):
 
     def sampling(self, prompt_tokens: int, max_model_len: int, eos: frozenset[int]) -> Sampling:
         room, limit = max_model_len - prompt_tokens, self.token_limit
-        if room < (limit or 1):
+        if room < (1 if limit is None else limit):
             reply = f" and max_tokens asks for {limit} more" if room > 0 else ""
             raise RequestError(
                 f"the prompt has {prompt_tokens} tokens{reply}, but this model's maximum context "
@@ -111,6 +117,7 @@ class Options(BaseModel):
             top_k=max(self.top_k, 0),
             seed=secrets.randbits(63) if self.seed is None else self.seed,
             stop_tokens=frozenset(self.stop_token_ids).union(() if self.ignore_eos else eos),
+            has_stop_strings=bool(self.stop),
             logprobs=self.alternatives,
             score_prompt=self.echoes and self.alternatives is not None,
         )
@@ -121,6 +128,7 @@ class Options(BaseModel):
 
 class ChatOptions(Options):
     max_completion_tokens: int | None = Field(None, ge=1)
+    echo: Literal[False] = False
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=_MOST_LOGPROBS)
 

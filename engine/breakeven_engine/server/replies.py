@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from breakeven_core.hashing import Tokens, as_tokens
 from breakeven_engine.messages import Logprobs, Output
 from breakeven_engine.server.options import Options
-from breakeven_engine.server.text import Detokenizer, StopStrings
+from breakeven_engine.server.text import Detokenizer, StopStrings, whole_characters_at_end
 from breakeven_engine.server.vocabulary import Vocabulary
 
 Json = dict[str, Any]
@@ -33,6 +33,7 @@ class Reply(ABC):
         self, options: Options, model: str, prompt: Tokens, vocabulary: Vocabulary
     ) -> None:
         self.output = as_tokens()
+        self.echoes = options.echoes
         self.cached_tokens = 0
         self.finish_reason: str | None = None
         self._options, self._prompt, self._vocabulary = options, prompt, vocabulary
@@ -41,19 +42,30 @@ class Reply(ABC):
             "created": int(time.time()),
             "model": model,
         }
-        context = prompt[-4:] if self.continues_prompt else ()
+        context = (
+            whole_characters_at_end(vocabulary.decode, prompt) if self.continues_prompt else ()
+        )
         self._detokenizer = Detokenizer(vocabulary.decode, context)
         self._stops = StopStrings(options.stop)
         self._piece = Piece()
         self._characters = 0
         self._sent_chunk = False
 
+    @property
+    def unsent_logprobs(self) -> int:
+        return len(self._piece.scored)
+
+    def echo(self, scores: list[Logprobs] | None) -> None:
+        detokenizer = Detokenizer(self._vocabulary.decode)
+        for index, token in enumerate(self._prompt):
+            text = detokenizer.push(token, last=index == len(self._prompt) - 1)
+            self._record(token, scores[index - 1] if scores and index else None, text)
+            self._piece.text.append(text)
+
     def add(self, outputs: list[Output], stop_tokens: frozenset[int]) -> None:
         for output in outputs:
             if not self.output:
                 self.cached_tokens = output.cached_tokens
-                if self._options.echoes:
-                    self._echo(output.prompt_logprobs)
                 if self._options.token_limit == 0:
                     self.finish_reason = "length"
                     return
@@ -109,13 +121,6 @@ class Reply(ABC):
             "total_tokens": len(self._prompt) + len(self.output),
             "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
         }
-
-    def _echo(self, scores: list[Logprobs] | None) -> None:
-        detokenizer = Detokenizer(self._vocabulary.decode)
-        for index, token in enumerate(self._prompt):
-            text = detokenizer.push(token, last=index == len(self._prompt) - 1)
-            self._record(token, scores[index - 1] if scores and index else None, text)
-            self._piece.text.append(text)
 
     def _record(self, token: int, logprobs: Logprobs | None, text: str) -> None:
         if self._options.alternatives is not None:

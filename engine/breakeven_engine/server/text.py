@@ -9,6 +9,12 @@ Decode = Callable[[list[int]], str]
 _MOST_PENDING = 32
 
 
+def whole_characters_at_end(decode: Decode, tokens: Sequence[int]) -> list[int]:
+    """The last few tokens. Starting inside a character would garble the bytes that follow them."""
+    endings = [list(tokens[-count:]) for count in range(4, 8)]
+    return next((end for end in endings if not decode(end).startswith("\ufffd")), endings[0])
+
+
 class Detokenizer:
     """A token's text can depend on its neighbours, so each is decoded behind the one before."""
 

@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+from functools import cache
 from pathlib import Path
 
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -18,11 +19,13 @@ _BYTE_OF = {byte: byte for byte in _PRINTABLE} | dict(
 class Vocabulary:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
+        self.bytes_of = cache(self._bytes_of)
+        self.name_of = cache(self._name_of)
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
 
-    def bytes_of(self, token: int) -> bytes:
+    def _bytes_of(self, token: int) -> bytes:
         """Exact also where a token is only part of a character."""
         piece = self._tokenizer.id_to_token(token) or ""
         if fallback := re.fullmatch("<0x(..)>", piece):
@@ -33,7 +36,7 @@ class Vocabulary:
         # SentencePiece drops the space at the start of a text.
         return (piece.replace("▁", " ") if piece.startswith("▁") else text).encode()
 
-    def name_of(self, token: int) -> str:
+    def _name_of(self, token: int) -> str:
         raw = self.bytes_of(token)
         try:
             return raw.decode()

@@ -65,7 +65,7 @@ def _absorb(
     return out, peak, mass
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["row_pages"])
 def _prefill(
     queries: tl.tensor,
     outs: tl.tensor,
@@ -74,7 +74,7 @@ def _prefill(
     prefills: tl.tensor,
     tiles: tl.tensor,
     scale: float,
-    ROW_PAGES: tl.constexpr,
+    row_pages: int,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -100,7 +100,7 @@ def _prefill(
     live = (token[:, None] < count) & (channel < DIM)
     q = tl.load(queries + place, live, 0.0)
     keys = cache + head // (HEADS // KV_HEADS) * DIM
-    pages = page_table + tl.load(row).to(tl.int64) * ROW_PAGES
+    pages = page_table + tl.load(row).to(tl.int64) * row_pages
 
     out = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     peak, mass = tl.full((BLOCK_M,), _LOWEST, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
@@ -130,7 +130,7 @@ def _own_keys(
     return first, end, tl.maximum(tl.cdiv(end - first, splits * 64) * 64, _LEAST_SPLIT_KEYS)
 
 
-@triton.jit(do_not_specialize=["room"])
+@triton.jit(do_not_specialize=["room", "row_pages"])
 def _decode(
     queries: tl.tensor,
     parts: tl.tensor,
@@ -141,7 +141,7 @@ def _decode(
     readers: tl.tensor,
     room: int,
     scale: float,
-    ROW_PAGES: tl.constexpr,
+    row_pages: int,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -170,7 +170,7 @@ def _decode(
     channel = tl.arange(0, BLOCK_D)[None, :]
     live = real[:, None] & (channel < DIM)
     q = tl.load(queries + head[:, None] * DIM + channel, live, 0.0)
-    keys, pages = cache + kv_head * DIM, page_table + tl.load(row).to(tl.int64) * ROW_PAGES
+    keys, pages = cache + kv_head * DIM, page_table + tl.load(row).to(tl.int64) * row_pages
     out = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     peak, mass = tl.full((BLOCK_M,), _LOWEST, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
     out, peak, mass = _absorb(
