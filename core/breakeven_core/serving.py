@@ -6,11 +6,14 @@ import errno
 import hmac
 import ipaddress
 import logging
+import math
 import resource
 import signal
 import socket
+import time
 from codecs import BOM_UTF8
 from collections.abc import AsyncIterator, Iterable
+from http import HTTPStatus
 from typing import Any
 
 import msgspec
@@ -24,6 +27,7 @@ log = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 32 << 20
 OPEN_PATHS = frozenset({"/healthz", "/readyz", "/metrics"})
+_QUIET_SECONDS = 1.0
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -136,20 +140,58 @@ async def openai_errors(request: web.Request, handler: Handler) -> web.StreamRes
     return json_response(refusal.as_openai(), refusal.status)
 
 
+class _Drain:
+    """Closing a kept-alive connection would fail the request that its client is just sending.
+
+    So open connections are served on, and each reply tells its client to go elsewhere next.
+    """
+
+    def __init__(self, app: web.Application) -> None:
+        self._started = False
+        self._open_requests = 0
+        self._last_ended = -math.inf
+        app.middlewares.insert(0, self._count)
+        app.on_response_prepare.append(self._say_goodbye)
+
+    async def run(self, server: web.Server, seconds: float) -> None:
+        self._started = True
+        deadline = time.monotonic() + seconds
+        while server.connections and (now := time.monotonic()) < deadline:
+            if not self._open_requests and now > self._last_ended + _QUIET_SECONDS:
+                return
+            await asyncio.sleep(0.02)
+
+    @web.middleware
+    async def _count(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        self._open_requests += 1
+        try:
+            return await handler(request)
+        finally:
+            self._open_requests -= 1
+            self._last_ended = time.monotonic()
+
+    async def _say_goodbye(self, _: web.Request, response: web.StreamResponse) -> None:
+        if self._started and response.status != HTTPStatus.SWITCHING_PROTOCOLS:
+            response.force_close()
+            response.headers["Connection"] = "close"
+
+
 @contextlib.asynccontextmanager
 async def serving(
     app: web.Application, listener: socket.socket, *, drain_seconds: float
 ) -> AsyncIterator[None]:
-    """Serves while the block runs, then gives open requests `drain_seconds` to finish."""
-    # aiohttp waits for its timeout twice over, and takes zero to mean for ever.
-    timeout = max(drain_seconds / 2, 0.001)
-    runner = web.AppRunner(
-        app, handler_cancellation=True, access_log=None, shutdown_timeout=timeout
-    )
+    """Serves while the block runs. If it ends normally, open requests get `drain_seconds`."""
+    drain = _Drain(app)
+    # To aiohttp, a timeout of zero means for ever.
+    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.05)
     await runner.setup()
     try:
-        await web.SockSite(runner, listener, backlog=4096).start()
+        site = web.SockSite(runner, listener, backlog=4096)
+        await site.start()
         yield
+        await site.stop()
+        assert runner.server
+        await drain.run(runner.server, drain_seconds)
     finally:
         await runner.cleanup()
 

@@ -88,6 +88,32 @@ async def test_an_open_request_gets_the_drain_time_and_no_more(drain_seconds):
     assert result == (200, "done") if drain_seconds else isinstance(result, aiohttp.ClientError)
 
 
+async def test_clients_that_keep_their_connections_lose_no_request_to_a_drain():
+    replies = 0
+
+    async def answer(request):
+        response = web.StreamResponse()
+        await response.prepare(request)
+        await asyncio.sleep(0.005)
+        return response
+
+    async def back_to_back(url):
+        nonlocal replies
+        async with aiohttp.ClientSession() as session:
+            while True:
+                async with session.post(url) as reply:
+                    await reply.read()
+                replies += 1
+
+    async with served(answer, drain_seconds=60) as url:
+        clients = [asyncio.create_task(back_to_back(url)) for _ in range(16)]
+        while replies < 100:
+            await asyncio.sleep(0.01)
+    # Only a new connection may fail, which a Service would have sent to another pod.
+    endings = await asyncio.gather(*clients, return_exceptions=True)
+    assert {type(ending) for ending in endings} == {aiohttp.ClientConnectorError}
+
+
 def test_a_byte_order_mark_changes_nothing():
     assert serving.parse_body(b'\xef\xbb\xbf{"a": 1}\r\n') == {"a": 1}
     assert serving.parse_body(memoryview(b'\xef\xbb\xbf{"a": 1}')) == {"a": 1}

@@ -63,6 +63,21 @@ async def test_it_finds_engines_by_dns_and_finishes_open_streams_on_sigterm(
         await router.complete("hi", key="client")
 
 
+async def test_ctrl_c_does_not_wait_for_open_requests(launch, start_engines, session):
+    [engine] = await start_engines(stall_after=0)
+    patient = ("--drain-seconds=9999", "--stall-seconds=9999")
+    process = await launch("--port=0", f"--engine={engine.url}", *patient)
+    port = int((await log_line(process, r"port (\d+)"))[1])
+    router = Client(f"http://127.0.0.1:{port}", session)
+    request = asyncio.create_task(router.complete("hi", model=None))
+    await until(lambda: engine.running)
+
+    process.send_signal(signal.SIGINT)
+    with pytest.raises(aiohttp.ClientConnectionError):
+        await request
+    assert b"Traceback" not in await process.stderr.read()
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
