@@ -3,6 +3,7 @@
 There is no I/O and no clock here, so the simulator runs the same code as the router.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from zlib import crc32
@@ -15,6 +16,8 @@ from breakeven_core.protocol import CacheEvent, CacheLayout, EngineState
 from breakeven_core.reuse import planned_checkpoints, reusable_blocks
 
 _REPRICE_SECONDS = 1.0
+# How long after the last sign of another router an engine is still taken to be shared.
+_SHARED_SECONDS = 60.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +42,7 @@ class Replica:
         self._seed = crc32(name.encode())
         self._open_tokens = 0
         self._recent_peak = self._earlier_peak = 0
+        self._shared_until = -math.inf
         self._other_requests = 0
         self._other_tokens = 0.0
         self._prefill_ends = 0.0
@@ -55,10 +59,14 @@ class Replica:
         written = len(event.stored) / max(event.state.layout.capacity_blocks, 1)
         self.turnover = max(self.turnover, written) if event.snapshot else self.turnover + written
         load = event.state.load
-        # The report is a little old, so it may count requests of ours that have ended since.
-        ours = max(self._recent_peak, self._earlier_peak)
+        # The report is a little old, so it may count requests of ours that have ended since. A lone
+        # router allows for all that it may have had. Beside others, that would hide theirs.
+        reported, ours = load.running + load.waiting, max(self._recent_peak, self._earlier_peak)
         self._earlier_peak, self._recent_peak = self._recent_peak, self.open_requests
-        self._other_requests = max(0, load.running + load.waiting - ours)
+        if reported > ours:
+            self._shared_until = now + _SHARED_SECONDS
+        shared = now < self._shared_until
+        self._other_requests = max(0, reported - self.open_requests) if shared else 0
         self._other_tokens = self._other_requests * load.context_tokens / max(1, load.running)
         self._prefill_ends = now + load.prefill_seconds
         return True

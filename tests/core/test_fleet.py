@@ -94,6 +94,16 @@ def test_a_late_report_of_our_own_finished_request_is_not_taken_for_load():
     assert fleet.book(job_of([1]), replicas, 0).replica is first.replica
 
 
+def test_the_end_of_our_requests_does_not_hide_another_routers():
+    fleet, [replica] = Fleet(), replicas_of(1)
+    bookings = [fleet.book(job_of([1]), [replica], 0) for _ in range(3)]
+    replica.apply(event(1, load=EngineLoad(running=5)), 0)
+    for booking in bookings:
+        fleet.cancel(booking)
+    replica.apply(event(2, load=EngineLoad(running=2)), 0)
+    assert replica.candidate(replica.index.match([], 0), 0, 0).requests == 2
+
+
 def test_a_hit_wins_until_the_queue_before_it_costs_more_than_it_saves():
     def winner(queue_seconds):
         warm, cold = Candidate(8000, 1, 100, queue_seconds, 1), Candidate(0, 1, 100, 0, 0)
