@@ -73,6 +73,7 @@ def test_a_batch_line_is_read_as_its_body_and_other_endpoints_are_counted(read):
         (b'["secret"]', "not one JSON object"),
         (b'{"prompt": "secret\xe9"}', "UTF-8"),
         (b'{"prompt": ' + b"[" * 100_000, "not one JSON object"),
+        (b'{"prompt": "secret", "max_tokens": NaN}', "no NaN"),
         (b'{"text": "secret"}', "no request"),
         (b'{"messages": "secret"}', "messages must be a list"),
         (b'{"prompt": 7}', "prompt must be"),
@@ -85,7 +86,7 @@ def test_a_batch_line_is_read_as_its_body_and_other_endpoints_are_counted(read):
         (b'{"breakevenTrace": 2}', "later version"),
         (RECORDED.splitlines()[1].encode(), "must start with"),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_a_bad_line_is_named_by_its_number_and_never_quoted(read, line, cause):
     with pytest.raises(ConfigError, match=f"line 4: .*{cause}") as refusal:

@@ -16,6 +16,8 @@ SAMPLE = Path(__file__).parents[2] / "examples/requests.jsonl.gz"
 
 @pytest.fixture
 def command(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "torch", None)  # `main` hides it, and this puts it back
+
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["breakeven", "analyze", *map(str, arguments)])
         with pytest.raises(SystemExit) as ended:
@@ -115,7 +117,7 @@ def test_a_log_with_no_times_gets_a_verdict_but_no_timeline(command, tmp_path):
     result = command(log, "--json", "--tax=1%")
     assert result["idealHitRate"] == 240 / 500
     assert (result["timeline"], result["verdict"]["autoGain"]) == ([], None)
-    assert "no times" in command(log, f"--report={tmp_path / 'report.html'}")
+    assert "has no time" in command(log, f"--report={tmp_path / 'report.html'}")
 
 
 @pytest.mark.parametrize(("verdict", "tax"), [("TaxMeasured", 0.02), ("TaxWithinNoise", 0.03)])

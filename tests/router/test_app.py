@@ -1,6 +1,8 @@
 """What clients and the control loop see of a router."""
 
 import io
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -127,6 +129,14 @@ async def test_several_models_share_one_port(start_engines, start_router, prompt
     assert await router.metric("requests_total", model="other", code="200") == 1
     text = (await router.ask("GET", "/metrics")).data
     assert text.count(b"# TYPE breakeven_router_requests_total") == 1
+
+
+async def test_every_metric_is_documented(start_engines, start_router):
+    text = (await (await start_router(await start_engines())).ask("GET", "/metrics")).data.decode()
+    served = set(re.findall(r"# TYPE breakeven_router_(?!process_)(\w+)", text))
+    page = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
+    section = page.partition("## Router")[2].partition("## Engine")[0]
+    assert served == set(re.findall(r"^\| `(\w+)` \|", section, re.MULTILINE))
 
 
 def test_two_models_cannot_share_a_name(prompter):

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from itertools import count
@@ -14,6 +15,7 @@ from breakeven_core.errors import ConfigError
 
 MAX_LINE_CHARS = 64 << 20
 _GZIP_MAGIC = b"\x1f\x8b"
+_NOT_A_NUMBER = re.compile(r'": ?-?(NaN|Infinity)')
 _decode = msgspec.json.Decoder(dict[str, Any]).decode
 
 
@@ -55,6 +57,8 @@ def _parse(line: str, path: Path, number: int) -> dict[str, Any]:
             problem = "it is not UTF-8 text: save the file as UTF-8"
         elif number == 1 and (line == "{" or line.startswith("[")):
             problem = "each line must be one whole JSON object; `jq -c '.[]'` converts an array"
+        elif "invalid character" in str(error) and _NOT_A_NUMBER.search(line):
+            problem = "JSON has no NaN or Infinity: write a number or null"
         else:
             problem = f"it is not one JSON object ({error})"
     raise bad_line(path, number, problem)

@@ -73,7 +73,7 @@ class Trace:
             f"{counts['skipped']:,} requests for other endpoints were left out.": counts["skipped"],
             f"Time goes back {counts['rewinds']:,} times. Each time, what follows is replayed "
             "after what came before.": counts["rewinds"],
-            "The requests have no times, so they are replayed in order at a steady load, and no "
+            "The first request has no time, so all are replayed in order at a steady load, and no "
             "decisions over time are shown.": not self.timed,
         }
         return [note for note, applies in notes.items() if applies]
