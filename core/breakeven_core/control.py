@@ -6,6 +6,7 @@ The operator and `breakeven up` run this same loop, over a backend of pods or of
 import asyncio
 import contextlib
 import logging
+import ssl
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -73,9 +74,13 @@ class Clock:
 
 
 def control_client() -> httpx.AsyncClient:
-    """A client for all models to share. Tokens never go to a proxy named in the environment."""
+    """One for each model, because httpx scans its whole pool at every request.
+
+    Peers speak plain HTTP, so no certificates are loaded. Tokens never go to a proxy.
+    """
+    no_certificates = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=30)
-    return httpx.AsyncClient(trust_env=False, limits=limits, timeout=None)
+    return httpx.AsyncClient(verify=no_certificates, trust_env=False, limits=limits, timeout=None)
 
 
 class ControlLoop:
