@@ -1,13 +1,15 @@
 """`breakeven bench` on a real engine with a tiny model."""
 
 import json
+import subprocess
 from statistics import median
 
+import psutil
 import pytest
 
 from breakeven_core.benchmark import BenchSettings, BenchSummary
 from tests.support.models import tiny_model
-from tests.support.up import breakeven, manifest
+from tests.support.up import BREAKEVEN, breakeven, manifest
 
 PLANTED_SECONDS = 0.4
 PLANT = f"""
@@ -75,3 +77,14 @@ def test_bad_flags_are_refused_before_anything_starts(tmp_path, flags, message):
     assert result.returncode == 1
     assert result.stderr.startswith("error: ")
     assert message in result.stderr
+
+
+def test_an_engine_that_dies_in_the_middle_is_named_as_the_cause(tmp_path):
+    file = manifest(tmp_path, m={"model": str(tiny_model("llama", tmp_path / "model"))})
+    command = [*BREAKEVEN, "bench", "-f", file, "--rounds", "1000"]
+    with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as bench:
+        next(line for line in bench.stderr if "round 1 " in line)
+        bench.children()[0].kill()
+        last_line = bench.stderr.read().splitlines()[-1]
+    assert bench.returncode == 1
+    assert last_line.startswith("error: m: the engine was killed by SIGKILL")

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from tests.support.models import tiny_model
 from tests.support.up import breakeven, manifest
 
 DEMO = Path(__file__).parents[2] / "manifests/examples/demo.yaml"
@@ -20,3 +21,14 @@ def test_the_demo_refuses_a_window_that_nobody_would_wait_for(tmp_path):
     result = breakeven("demo", "-f", manifest(tmp_path, m={"model": "org/model"}))
     assert result.returncode == 1
     assert "needs spec.caching.window and minDwell of 30s or less" in result.stderr
+
+
+def test_the_demo_fails_if_a_request_does(tmp_path):
+    spec = {
+        "model": str(tiny_model("llama", tmp_path / "model")),
+        "caching": {"window": "5s", "minDwell": "5s"},
+        "engine": {"maxModelLen": 32},
+    }
+    result = breakeven("demo", "-f", manifest(tmp_path, m=spec))
+    assert result.returncode == 1
+    assert "requests failed; the first: status 400" in result.stderr.splitlines()[-1]

@@ -140,7 +140,7 @@ def _detail(
     by_arm = {arm: [runs[arm] for runs in rounds] for arm in ARMS}
     throughput = Checks(control=intervals.control(_times(rounds, _seconds)))
     ttft = Checks(control=intervals.control(_times(rounds, _ttft)))
-    if state and (counted := _counted(by_arm["B"])):
+    if state and (counted := _counted(by_arm["B"])) and counted.taxed_prefill_seconds:
         throughput.engine_tax = counted.cache_seconds / counted.taxed_seconds
         ttft.engine_tax = counted.prefill_cache_seconds / counted.taxed_prefill_seconds
         batch = counted.decode_tokens / max(counted.decode_steps, 1)

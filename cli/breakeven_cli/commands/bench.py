@@ -21,7 +21,7 @@ from breakeven_bench.arms.rounds import run_rounds
 from breakeven_bench.arms.subjects import LiveEngine, ServerPair, Subject
 from breakeven_bench.arms.workload import Workload, synthetic_shape, traced_shapes
 from breakeven_bench.client import Client
-from breakeven_bench.load import TOKEN_IDS, at_concurrency, summarize
+from breakeven_bench.load import TOKEN_IDS, LoadError, at_concurrency, summarize
 from breakeven_bench.report import check_writable, print_report, write_html
 from breakeven_bench.traces import Trace
 from breakeven_cli.flags import settings_flags
@@ -153,6 +153,10 @@ async def _own_engine(model: ServedModel) -> AsyncIterator[Subject]:
                 if (await asyncio.wait([running], timeout=0.2))[0]:
                     raise ModelError(f"{name}: {running.result()}")
             yield LiveEngine(engine.url, client, admin)
+    except LoadError:
+        if (await asyncio.wait([running], timeout=2))[0]:  # its death is the real cause
+            raise ModelError(f"{name}: {running.result()}") from None
+        raise
     finally:
         running.cancel()
         await asyncio.wait([running])
