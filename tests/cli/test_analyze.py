@@ -1,15 +1,23 @@
 """`breakeven analyze`, on traces whose right answers can be worked out by hand."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
 
-from breakeven_bench.analysis.deployment import DEFAULT_ENGINE
+from breakeven_bench.analysis.deployment import DEFAULT_ENGINE, Question
+from breakeven_bench.analysis.replay import analyze
+from breakeven_bench.analysis.report import as_report
+from breakeven_bench.report.page import as_html
+from breakeven_bench.traces import Trace
 from breakeven_cli.main import main
 from breakeven_core.benchmark import BenchResult, BenchSummary, Effect, Interval
+from breakeven_core.decision import Taxes
 
 SAMPLE = Path(__file__).parents[2] / "examples/requests.jsonl.gz"
 
@@ -131,6 +139,7 @@ def test_a_benchmark_gives_its_tax_or_the_most_that_noise_may_hide(
     (tmp_path / "bench.json").write_text(summary.model_dump_json())
     analysis = command(mooncake([[1]]), "--json", f"--bench={tmp_path / 'bench.json'}")
     assert analysis["verdict"]["tax"] == tax
+    assert ("more --rounds" in analysis["message"]) == (verdict == "TaxWithinNoise")
 
 
 @pytest.mark.parametrize(
@@ -164,3 +173,29 @@ def test_it_reads_a_pipe_and_needs_no_torch(mooncake):
         capture_output=True,
     )
     assert (done.stderr, json.loads(done.stdout)["requests"]) == (b"", 2)
+
+
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(
+    st.lists(
+        st.tuples(st.integers(0, 2), st.integers(0, 3000), st.integers(0, 9), st.integers(0, 1)),
+        min_size=1,
+        max_size=12,
+    ),
+    st.sampled_from([16, 1024, 1 << 20]),
+    st.sampled_from([0, 600]),
+)
+def test_any_small_trace_gives_rates_that_add_up(tmp_path_factory, requests, cache, checkpoint):
+    assume(any(tokens for _, tokens, _, _ in requests))
+    with (path := tmp_path_factory.getbasetemp() / "small.jsonl").open("w") as file:
+        for hours, tokens, output, family in requests:
+            ids = [0, *[family] * 5][: -(-tokens // 512)]
+            lengths = {"input_length": tokens, "output_length": output}
+            print(json.dumps({"timestamp": hours * 3.6e6, **lengths, "hash_ids": ids}), file=file)
+    question = Question(taxes=Taxes(0.05, 0.05), cache_tokens=cache, checkpoint_tokens=checkpoint)
+    analysis = analyze(Trace([path]), question)
+
+    assert 0 <= analysis.hit_rate <= analysis.ideal_hit_rate < 1
+    assert analysis.misses.reuse == pytest.approx(analysis.ideal_hit_rate, abs=1e-3)
+    assert sum(analysis.misses.shares().values()) == pytest.approx(analysis.misses.reuse, abs=2e-3)
+    assert not re.search(r"\b(nan|inf)\b", as_html(as_report(analysis, "small")))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import msgspec
@@ -49,6 +49,8 @@ class Question:
 
     caching: CachingSpec = field(default_factory=CachingSpec)
     taxes: Taxes | None = None
+    tax_is_a_bound: bool = False
+    """Noise hid it in the benchmark, so it is the most that it could be."""
     engine: EngineModel | None = None
     replicas: int | None = None
     cache_tokens: int | None = None
@@ -83,7 +85,7 @@ class Deployment:
         return max(1, min(math.ceil(work / seconds / TARGET_LOAD), MOST_REPLICAS)) if seconds else 1
 
 
-def read_benchmark(path: Path) -> tuple[Taxes, EngineModel | None]:
+def with_benchmark(question: Question, path: Path) -> Question:
     """From the output of `breakeven bench --json`, at its highest concurrency."""
     try:
         found = msgspec.json.decode(path.read_text("utf-8-sig"), type=dict)
@@ -99,10 +101,15 @@ def read_benchmark(path: Path) -> tuple[Taxes, EngineModel | None]:
         raise ConfigError(f"the control in {path} failed, so its tax is unsound: run it again")
     source = f"{found.get('model')} on {summary.device}"
     engine = EngineModel(source, cost, layout) if cost and layout else None
-    return Taxes(_tax(result.throughput), _tax(result.ttft)), engine
+    if question.taxes:
+        return replace(question, engine=engine)
+    effect = result.ttft if question.caching.objective == "TTFT" else result.throughput
+    taxes = Taxes(_tax(result.throughput), _tax(result.ttft))
+    return replace(
+        question, engine=engine, taxes=taxes, tax_is_a_bound=effect.verdict != "TaxMeasured"
+    )
 
 
 def _tax(effect: Effect) -> float:
-    """A tax that noise hides counts at the most that it could be."""
     hidden = effect.verdict != "TaxMeasured" and effect.tax.high
     return max(hidden or effect.tax.value, 0)

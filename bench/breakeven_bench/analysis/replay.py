@@ -45,6 +45,7 @@ class _Tally:
 class _Replay:
     def __init__(self, deployment: Deployment, question: Question, trace_block_size: int) -> None:
         self._deployment, self._spec = deployment, question.caching
+        self._tax_is_a_bound = question.tax_is_a_bound
         self._tallies: dict[CacheLayout, _Tally] = {}
         replicas, each = deployment.replicas, deployment.cache_tokens
         counts = {1, 2, 4, 8} if replicas <= 4 else {1, replicas // 2, 2 * replicas}
@@ -154,6 +155,12 @@ class _Replay:
     def _message(self, untaxed: Balance, repaid: float) -> str:
         if given := self._decisions.given:
             balance = replace(untaxed, tax=given.tax)
+            if self._tax_is_a_bound and not balance.pays:
+                return (
+                    f"Caching pays if its tax is below {percent(max(repaid, 0))}, but the "
+                    f"benchmark shows only that it is below {percent(given.tax)}: run it with "
+                    "more --rounds."
+                )
             return f"Caching {'pays' if balance.pays else 'does not pay'}: {balance}."
         if repaid <= 0:
             return "Caching does not pay at any tax: nothing would hit."

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import Progress
 from typer import Argument, Option
 
-from breakeven_bench.analysis.deployment import MOST_REPLICAS, Question, read_benchmark
+from breakeven_bench.analysis.deployment import MOST_REPLICAS, Question, with_benchmark
 from breakeven_bench.analysis.replay import analyze
 from breakeven_bench.analysis.report import as_report
 from breakeven_bench.report import check_writable, print_report, write_html
@@ -64,16 +64,16 @@ def run(
     report: Annotated[Path | None, Option(help="Write an HTML report with charts here.")] = None,
 ) -> None:
     """Show what caching would do for a trace or a request log."""
-    taxes, engine = read_benchmark(bench) if bench else (None, None)
     question = Question(
         caching=_caching(objective, window, min_dwell),
-        taxes=taxes if tax is None else Taxes(_share(tax), _share(tax)),
-        engine=engine,
+        taxes=None if tax is None else Taxes(_share(tax), _share(tax)),
         replicas=replicas,
         cache_tokens=None if cache_tokens is None else _count(cache_tokens),
         block_size=block_size,
         checkpoint_tokens=checkpoint_tokens,
     )
+    if bench:
+        question = with_benchmark(question, bench)
     if report:
         check_writable(report)
         if report.resolve() in {path.resolve() for path in [*files, *([bench] if bench else [])]}:
