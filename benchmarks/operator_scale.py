@@ -2,28 +2,39 @@
 
     python -m benchmarks.operator_scale [MODELS]
 
-It starts a control plane with no node, so pods are created and stay Pending.
+It starts a control plane with no kubelet. At the end each pod is marked ready, at a loopback
+address where a stand-in answers the control loop.
 """
 
+import contextlib
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import msgspec
 import psutil
+from aiohttp import web
 
-from breakeven_operator.kinds import SERVED_MODEL
+from breakeven_core.protocol import STATE_PATH, TRAFFIC_PATH, TrafficPage
+from breakeven_operator.kinds import POD, SERVED_MODEL
+from breakeven_operator.pods import PORT
 from tests.support.kubernetes.control_plane import ControlPlane
-from tests.support.kubernetes.processes import breakeven, eventually
+from tests.support.kubernetes.pretend_node import PretendNode, running
+from tests.support.kubernetes.processes import breakeven, eventually, in_background
+from tests.support.scripted_engine import ScriptedEngine
+
+NAMESPACE = "models"
 
 
 def main(count):
     with tempfile.TemporaryDirectory() as folder, ControlPlane(Path(folder)) as plane:
-        cluster = plane.start(lambda cluster: cluster.install_chart())
+        cluster = plane.start(lambda cluster: cluster.install_chart("--set=replicas=0"))
+        PretendNode(cluster, NAMESPACE, gpus=2 * count)
         env = {**cluster.env, "KUBECONFIG": str(cluster.operator_kubeconfig())}
         for number in range(count):
             model = SERVED_MODEL.new({"name": f"model-{number}"}, spec={"model": "some/model"})
-            cluster.create(SERVED_MODEL.path("default"), model)
+            cluster.create(SERVED_MODEL.path(NAMESPACE), model)
 
         started = time.monotonic()
         with breakeven(Path(folder) / "operator.log", "operator", env=env) as operator:
@@ -31,16 +42,54 @@ def main(count):
             report(f"start, and create the children of {count} models", started, operator)
 
             started = time.monotonic()
-            for model in cluster.list(SERVED_MODEL, "default"):
-                path = SERVED_MODEL.path("default", model["metadata"]["name"])
-                cluster.patch(path, {"spec": {"engine": {"maxNumSeqs": 8}}})
+            for model in cluster.list(SERVED_MODEL, NAMESPACE):
+                path = SERVED_MODEL.path(NAMESPACE, model["metadata"]["name"])
+                cluster.patch(path, {"spec": {"replicas": 2}})
             wait_until_reconciled(cluster)
-            report("change every model", started, operator)
+            report("scale every model", started, operator)
 
-            time.sleep(60)  # the cluster's own controllers catch up
-            started, writes = time.monotonic(), len(cluster.audited_writes())
-            time.sleep(60)
-            report(f"idle, with {len(cluster.audited_writes()) - writes} writes", started, operator)
+            eventually(lambda: scheduled_pods(cluster) == 4 * count, 600)
+            addresses = start_pods(cluster)
+            with in_background(stand_ins(addresses)):
+                time.sleep(30)  # the cluster's own controllers catch up
+                report(f"{len(addresses)} pods are ready", started, operator)
+                started, writes = time.monotonic(), len(cluster.audited_writes())
+                time.sleep(60)
+                writes = len(cluster.audited_writes()) - writes
+                report(f"no traffic, and {writes} writes", started, operator)
+
+
+def scheduled_pods(cluster):
+    time.sleep(2)
+    return sum("nodeName" in pod["spec"] for pod in cluster.list(POD, NAMESPACE))
+
+
+def start_pods(cluster):
+    addresses = []
+    for number, pod in enumerate(cluster.list(POD, NAMESPACE)):
+        addresses.append(address := f"127.77.{number // 250}.{number % 250 + 1}")
+        path = POD.path(NAMESPACE, pod["metadata"]["name"])
+        cluster.patch(f"{path}/status", running(podIP=address))
+    return addresses
+
+
+@contextlib.asynccontextmanager
+async def stand_ins(addresses):
+    def answering(body):
+        async def answer(_):
+            return web.Response(body=body)
+
+        return answer
+
+    app = web.Application()
+    app.router.add_get(STATE_PATH, answering(msgspec.json.encode(ScriptedEngine().state)))
+    app.router.add_get(TRAFFIC_PATH, answering(msgspec.msgpack.encode(TrafficPage("boot", 1, []))))
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+    await runner.setup()
+    for address in addresses:
+        await web.TCPSite(runner, address, PORT).start()
+    yield
+    await runner.cleanup()
 
 
 def wait_until_reconciled(cluster):
@@ -52,7 +101,7 @@ def wait_until_reconciled(cluster):
 
     def check():
         time.sleep(0.8)  # listing is work for the API server too
-        return all(map(is_reconciled, cluster.list(SERVED_MODEL, "default")))
+        return all(map(is_reconciled, cluster.list(SERVED_MODEL, NAMESPACE)))
 
     eventually(check, 600)
 

@@ -14,7 +14,6 @@ from aiohttp import web
 from kopf._cogs.clients.errors import APIError as WatchError
 
 from breakeven_core import serving
-from breakeven_core.control import control_client
 from breakeven_core.errors import BreakevenError
 from breakeven_core.resources import GROUP, VERSION
 from breakeven_operator.api import Api
@@ -75,8 +74,7 @@ async def operate(options: Options) -> None:
             tuple(options.monitoring_namespaces),
             pod_host="::" if ":" in os.environ.get("KUBERNETES_SERVICE_HOST", "") else "0.0.0.0",
         )
-        http = await stack.enter_async_context(control_client())
-        dispatcher = Dispatcher(api, installation, options.namespaces, http, metrics)
+        dispatcher = Dispatcher(api, installation, options.namespaces, metrics)
         try:
             await _first_of(dispatcher.run(), _hold(election, dispatcher), stop.wait())
         except _WATCH_FAILURES as error:

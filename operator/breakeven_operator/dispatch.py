@@ -10,7 +10,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-import httpx
 import kopf
 from kopf._core.engines.peering import Identity
 
@@ -50,13 +49,12 @@ class Dispatcher:
         api: Api,
         installation: Installation,
         namespaces: Sequence[str],
-        http: httpx.AsyncClient,
         metrics: Metrics,
     ) -> None:
         """With no `namespaces` it serves them all."""
         self._api, self._namespaces = api, namespaces
         self._cache = Cache(self._changed)
-        self._context = Context(api, self._cache, installation, http, metrics)
+        self._context = Context(api, self._cache, installation, metrics)
         self._workers: dict[Key, tuple[Worker, asyncio.Task[None]]] = {}
         self._active = self._has_logged_in = False
 

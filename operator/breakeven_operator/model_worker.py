@@ -5,7 +5,7 @@ import time
 
 import pydantic
 
-from breakeven_core.control import ControlLoop, Fleet, Report
+from breakeven_core.control import ControlLoop, Fleet, Report, control_client
 from breakeven_core.resources import Condition, ServedModel, ServedModelStatus, Toggle
 from breakeven_operator.children import children
 from breakeven_operator.credentials import RECHECK_SECONDS, Credentials
@@ -17,8 +17,8 @@ from breakeven_operator.workloads import Workload, is_ready, url_of
 from breakeven_operator.writer import now
 
 _FIGURES_EVERY_SECONDS = 10
-_UNREACHABLE_AFTER_SECONDS = 20
-_OBSTACLE_RECHECK_SECONDS = 5
+_UNREACHABLE_AFTER_SECONDS = 12
+_OBSTACLE_RECHECK_SECONDS = 3
 
 
 class ModelWorker(Worker):
@@ -30,7 +30,8 @@ class ModelWorker(Worker):
         self._caching = self._model.status.caching
         self._toggles = self._model.status.toggles or []
         self._unannounced: list[Toggle] = []
-        self._loop = ControlLoop(self, context.http, self._caching)
+        self._http = control_client()
+        self._loop = ControlLoop(self, self._http, self._caching)
         self._followed: tuple[Fleet, int] | None = None
         self._silent_since: dict[str, float] = {}
         self._unreachable: dict[str, str] = {}
@@ -41,6 +42,7 @@ class ModelWorker(Worker):
             await asyncio.gather(super().run(), self._loop.run())
         finally:
             self._context.metrics.forget(self.owner)
+            await self._http.aclose()
 
     def fleet(self) -> Fleet:
         token, spec = self._credentials.token, self._model.spec

@@ -7,7 +7,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable
 from dataclasses import dataclass, field
 
-import httpx
 import pydantic
 
 from breakeven_operator.api import Api, ApiError
@@ -31,7 +30,6 @@ class Context:
     api: Api
     cache: Cache
     installation: Installation
-    http: httpx.AsyncClient
     metrics: Metrics
     turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(16))
     """Bounds the calls in flight, so that a flood of resources cannot crowd out the lease's."""

@@ -1,5 +1,6 @@
 """One control plane with the chart installed. Operators run beside it, with the chart's rights."""
 
+import functools
 import itertools
 
 import pytest
@@ -13,13 +14,20 @@ from tests.support.kubernetes.processes import breakeven
 _numbers = itertools.count(1)
 
 
+def install(cluster):
+    cluster.create_namespace("breakeven", on_node="none")  # the chart's own pod stays Pending
+    cluster.install_chart()
+    cluster.kubectl("wait", "crd", "--all", "--for=condition=Established")
+
+
+def operator_for(cluster, *arguments, **account):
+    env = {**cluster.env, "KUBECONFIG": str(cluster.operator_kubeconfig(**account))}
+    log = cluster.folder / f"operator-{next(_numbers)}.log"
+    return breakeven(log, "operator", *arguments, env=env)
+
+
 @pytest.fixture(scope="package")
 def cluster(tmp_path_factory):
-    def install(cluster):
-        cluster.create_namespace("breakeven", on_node="none")  # the chart's own pod stays Pending
-        cluster.install_chart()
-        cluster.kubectl("wait", "crd", "--all", "--for=condition=Established")
-
     with ControlPlane(tmp_path_factory.mktemp("cluster")) as plane:
         yield plane.start(install)
 
@@ -27,13 +35,7 @@ def cluster(tmp_path_factory):
 @pytest.fixture(scope="package")
 def start_operator(cluster):
     """Use its result in a `with` block."""
-
-    def start(*arguments, **account):
-        env = {**cluster.env, "KUBECONFIG": str(cluster.operator_kubeconfig(**account))}
-        log = cluster.folder / f"operator-{next(_numbers)}.log"
-        return breakeven(log, "operator", *arguments, env=env)
-
-    return start
+    return functools.partial(operator_for, cluster)
 
 
 @pytest.fixture(scope="module")

@@ -5,13 +5,17 @@ import os
 import subprocess
 import sys
 import time
-from datetime import UTC, datetime
+from datetime import datetime
 
 import pytest
 
 from breakeven_operator.kinds import DEPLOYMENT, LEASE, SERVED_MODEL
+from breakeven_operator.workloads import is_ready
+from tests.operator.conftest import install, operator_for
 from tests.operator.faulty_proxy import FaultyProxy
+from tests.support.kubernetes.control_plane import ControlPlane
 from tests.support.kubernetes.deployed import Deployed
+from tests.support.kubernetes.pretend_node import PretendNode
 from tests.support.kubernetes.processes import eventually, in_background
 
 
@@ -20,6 +24,20 @@ def free_lease(cluster):
     """An operator that a test killed would make the next one wait."""
     yield
     cluster.http.delete(LEASE.path("breakeven", "breakeven-operator"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def left_alone(tmp_path_factory):
+    """A cluster of its own, whose idle minute passes while the other tests run."""
+    with ControlPlane(tmp_path_factory.mktemp("idle")) as plane:
+        cluster = plane.start(install)
+        operator = plane.enter_context(operator_for(cluster))
+        with PretendNode(cluster, "idle"):
+            Deployed(cluster, "idle", "healthy", model="m").apply().settle()
+            stuck = Deployed(cluster, "idle", "stuck", model="m", nodeSelector={"no": "such"})
+            stuck.apply().wait_for("Degraded", "Unschedulable")
+            eventually(lambda: sum(map(is_ready, stuck.pods())) == 2)
+        yield cluster, operator
 
 
 @pytest.fixture
@@ -99,27 +117,6 @@ def test_one_of_two_operators_writes_and_the_other_takes_over(cluster, start_ope
             assert second.output.splitlines()[-1].startswith("error: lost Lease")
 
 
-def test_an_idle_minute_has_no_write(cluster, start_operator, model, node):
-    with start_operator() as operator:
-        model.apply().settle()
-        stuck = Deployed(cluster, node.name, "stuck", model="m", nodeSelector={"no": "such"})
-        stuck.apply().wait_for("Degraded", "Unschedulable")
-        eventually(lambda: len(stuck.pods()) == 3 and stuck.events() and stuck.status["caching"])
-        eventually(lambda: seconds_since_last_write(cluster) > 2)
-        writes, log = cluster.audited_writes(), operator.output
-
-        time.sleep(60)
-
-        assert cluster.audited_writes()[len(writes) :] == []
-        assert operator.output == log
-        assert operator.process.poll() is None
-
-
-def seconds_since_last_write(cluster):
-    last = datetime.fromisoformat(cluster.audited_writes()[-1]["stageTimestamp"])
-    return (datetime.now(UTC) - last).total_seconds()
-
-
 def test_with_the_operator_stopped_nothing_blocks_a_namespaces_deletion(
     cluster, start_operator, model
 ):
@@ -160,3 +157,15 @@ def test_a_missing_or_broken_kubeconfig_gets_one_line(tmp_path, content):
     assert done.returncode == 1
     [line] = done.stderr.splitlines()
     assert line.startswith("error: no cluster to connect to")
+
+
+def test_an_idle_minute_has_no_write_and_no_log_line(left_alone):
+    cluster, operator = left_alone
+
+    def quiet_seconds():
+        written = datetime.fromisoformat(cluster.audited_writes()[-1]["stageTimestamp"])
+        logged = operator.log.stat().st_mtime
+        return time.time() - max(written.timestamp(), logged)
+
+    eventually(lambda: quiet_seconds() > 60, 120)
+    assert operator.process.poll() is None

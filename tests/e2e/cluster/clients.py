@@ -24,15 +24,21 @@ def client_of(model, key=None):
 
 
 class Traffic:
-    """Streams completions over kept-alive connections until its block ends. None may fail."""
+    """Asks for completions until its block ends, and none may fail.
 
-    def __init__(self, model, prefix="", streams=2, tokens=8):
+    Every second user streams. The others keep their connections alive.
+    """
+
+    def __init__(self, model, prefix="", users=2, tokens=8):
         self.prefix = prefix
         self.served = 0
         self._model, self._tokens, self._failures = model, tokens, []
-        self._client = client_of(model)
+        self._clients = [client_of(model) for _ in range(users)]
         self._stop = threading.Event()
-        self._threads = [threading.Thread(target=self._send) for _ in range(streams)]
+        self._threads = [
+            threading.Thread(target=self._send, args=[client, number % 2])
+            for number, client in enumerate(self._clients)
+        ]
 
     def __enter__(self):
         for thread in self._threads:
@@ -43,27 +49,29 @@ class Traffic:
         self._stop.set()
         for thread in self._threads:
             thread.join()
-        self._client.close()
+        for client in self._clients:
+            client.close()
         print(f"{self._model.name}: {self.served} served, {len(self._failures)} failed")
         assert self.served
         assert not self._failures
 
-    def _send(self):
+    def _send(self, client, stream):
         while not self._stop.is_set():
             try:
-                self._complete()
+                self._complete(client, stream)
                 self.served += 1
             except Exception as error:
                 self._failures.append(f"{time.strftime('%X')} {error!r} {error.__cause__!r}")
                 self._stop.wait(0.2)
 
-    def _complete(self):
-        *_, last = self._client.completions.create(
+    def _complete(self, client, stream):
+        streaming = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
+        reply = client.completions.create(
             model=self._model.name,
             prompt=self.prefix + secrets.token_hex(100),
             max_tokens=self._tokens,
-            stream=True,
-            stream_options={"include_usage": True},
             extra_body={"ignore_eos": True},
+            **streaming,
         )
+        *_, last = reply if stream else [reply]
         assert last.usage.completion_tokens == self._tokens

@@ -14,6 +14,7 @@ from tests.e2e.cluster.prometheus import Prometheus
 from tests.support.kubernetes import images, node
 from tests.support.kubernetes.deployed import Deployed
 from tests.support.kubernetes.processes import eventually, in_background
+from tests.support.kubernetes.tools import ROOT
 
 # The client has marked plain completions as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
@@ -115,7 +116,7 @@ def test_two_models_decide_for_themselves_and_no_pod_restarts(prometheus, models
     chat, docs = models
     before = chat.lifetimes() | docs.lifetimes()
 
-    with Traffic(chat, SHARED, streams=1) as to_chat, Traffic(docs, streams=1) as to_docs:
+    with Traffic(chat, SHARED, users=1) as to_chat, Traffic(docs, users=1) as to_docs:
         eventually(lambda: caches(docs, False))
         eventually(lambda: chat.status["caching"]["hitRate"] > 0.5)
         assert "toggles" not in chat.status
@@ -134,7 +135,7 @@ def test_two_models_decide_for_themselves_and_no_pod_restarts(prometheus, models
 
 def test_every_panel_and_alert_finds_its_series_in_prometheus(prometheus, chat):
     values = {"$namespace": NAMESPACE, "$model": "chat", "$__rate_interval": "5m"}
-    with Traffic(chat, streams=1):
+    with Traffic(chat, users=1):
         for panel in prometheus.dashboard["panels"]:
             for target in panel["targets"]:
                 query = re.sub(r"\$\w+", lambda variable: values[variable[0]], target["expr"])
@@ -146,6 +147,9 @@ def test_every_panel_and_alert_finds_its_series_in_prometheus(prometheus, chat):
         for series in re.findall(r"breakeven_\w+", alert["query"]):
             assert prometheus.query(series), f"{name} reads {series}"
         assert alert["state"] == "inactive", name
+    autoscaling = (ROOT / "manifests/examples/autoscaling.yaml").read_text()
+    [queue_depth] = set(re.findall(r"breakeven_\w+", autoscaling))
+    assert prometheus.query(f'{queue_depth}{{namespace="{NAMESPACE}", model="chat"}}')
     scraped = {each["metric"]["pod"].rsplit("-", 2)[0] for each in prometheus.query("up == 1")}
     assert {"breakeven-operator", "chat-router", "chat-engine"} <= scraped
 
@@ -203,6 +207,18 @@ def test_a_benchmark_runs_away_from_the_live_traffic_and_reports(cluster, models
     print(docs.kubectl("get", "cachebenchmarks"))
 
 
+def test_a_model_that_was_downloaded_once_serves_with_no_hub(cluster, chat):
+    offline = Deployed(cluster, NAMESPACE, "offline", **chat.spec)
+    offline.apply(hub={"offline": True}, router={"replicas": 1})
+
+    offline.wait_for("Ready", "Serving", PATIENCE)
+    eventually(lambda: answers(offline, None) == 200)
+    with client_of(offline) as client:
+        reply = client.completions.create(model="acme/tiny", prompt="Hello", max_tokens=1)
+    assert reply.usage.completion_tokens == 1
+    cluster.delete(offline.path)
+
+
 def test_each_cause_of_failure_shows_in_the_status(cluster, models, hub, prometheus):
     _, docs = models
     cluster.delete(docs.path)
@@ -235,7 +251,7 @@ def test_each_cause_of_failure_shows_in_the_status(cluster, models, hub, prometh
 
 def test_serving_goes_on_without_the_operator_and_the_dwell_time_outlives_it(cluster, chat):
     chat.apply(caching={"window": "4s", "minDwell": "1h"})
-    with Traffic(chat, SHARED, streams=1) as traffic:
+    with Traffic(chat, SHARED, users=1) as traffic:
         eventually(lambda: caches(chat, True))
         before, pods = chat.status["caching"], chat.lifetimes()
 
@@ -261,16 +277,15 @@ def test_changes_under_load_fail_no_request(cluster, chat, hub):
         old = chat.lifetimes(component).keys()
         change()
         eventually(lambda: not old & chat.lifetimes(component).keys(), PATIENCE)
-        chat.settle(PATIENCE)
 
     chat.apply(caching={"mode": "Never"})
-    with Traffic(chat, tokens=48):
+    with Traffic(chat, users=3, tokens=48):
         replaced("engine", lambda: chat.apply(engine={"kvCacheTokens": 8192}))
         assert caches(chat, False)
 
         chat.kubectl("scale", "servedmodel/chat", "--replicas=2")
         replaced("router", lambda: chat.kubectl("rollout", "restart", "deployment/chat-router"))
-        assert chat.status["readyReplicas"] == 2
+        eventually(lambda: chat.status["readyReplicas"] == 2, PATIENCE)
         chat.kubectl("scale", "servedmodel/chat", "--replicas=1")
         chat.settle(PATIENCE)
 

@@ -45,7 +45,7 @@ class PretendNode:
         self._thread.join()
 
     def set_gpus(self, count):
-        room = {"cpu": "1000", "memory": "4Ti", "pods": "1000", "nvidia.com/gpu": str(count)}
+        room = {"cpu": "1000", "memory": "4Ti", "pods": "10000", "nvidia.com/gpu": str(count)}
         patch = {"status": {"capacity": room, "allocatable": room}}
         self._cluster.patch(f"/api/v1/nodes/{self.name}/status", patch)
 
