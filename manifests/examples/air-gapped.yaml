@@ -16,4 +16,4 @@ spec:
   apiKeysSecret: tenants
   podTemplate:
     spec:
-      priorityClassName: inference
+      priorityClassName: inference  # one of your own PriorityClasses

@@ -8,13 +8,15 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 from datetime import UTC, datetime, timedelta
+from itertools import chain, repeat
 from typing import Any
 
 import kopf
 from kopf._core.engines.peering import Identity
 
+from breakeven_core.errors import BreakevenError
 from breakeven_core.resources import Metadata
-from breakeven_operator.api import Api, ApiError
+from breakeven_operator.api import Api
 from breakeven_operator.benchmark_worker import BenchmarkWorker
 from breakeven_operator.cache import Cache, Key, version_of
 from breakeven_operator.kinds import (
@@ -37,7 +39,7 @@ from breakeven_operator.worker import Context, Worker
 
 log = logging.getLogger(__name__)
 
-_RELIST_SECONDS = 300
+_FIRST_RELIST_SECONDS, _RELIST_SECONDS = 10, 300
 _LOGIN_PAUSE_SECONDS = 1
 _OURS = ",".join(f"{key}={value}" for key, value in MANAGED_BY.items())
 _SELECTORS = dict.fromkeys(CHILDREN, _OURS) | dict.fromkeys(RESOURCES, "")
@@ -140,11 +142,12 @@ class Dispatcher:
                 self._cache.keep_only(kind, namespace, listed, version_of(page))
 
     async def _relist_forever(self) -> None:
-        while True:
-            await asyncio.sleep(_RELIST_SECONDS)
+        """Soon at first, for what was deleted between our list and the start of kopf's watches."""
+        for pause in chain([_FIRST_RELIST_SECONDS], repeat(_RELIST_SECONDS)):
+            await asyncio.sleep(pause)
             try:
                 await self._list_all()
-            except ApiError as error:
+            except BreakevenError as error:
                 log.warning("could not list the cluster's objects again: %s", error)
 
     def _changed(self, kind: Kind, body: Object) -> None:

@@ -53,7 +53,7 @@ def engine_template(model: ServedModel, token: str, installation: Installation) 
 def router_template(model: ServedModel, token: str, installation: Installation) -> Object:
     spec, owner = model.spec, Owner.of(SERVED_MODEL, model.metadata)
     # A path that is on no volume is in the engines' image, and so is the tokenizer.
-    baked_in = spec.model.startswith("/") and not spec.model_volume and not spec.router.pod_template
+    baked_in = spec.model.startswith("/") and not spec.model_volume
     image = spec.router.image or (baked_in and spec.image) or installation.router_image
     template = _pod(spec, spec.router, "router", image, _resources(spec.router, _ROUTER_REQUESTS))
     if _is_preloaded(spec):  # else routers fetch the tokenizer, and are not tied to the volume
@@ -229,7 +229,12 @@ def _server(
     patch["spec"]["terminationGracePeriodSeconds"] = _LEAVING_SECONDS + drain_seconds + 10
     # Pods read the token once, so a new token must replace them.
     fingerprint = sha256(f"{owner.name}:{token}".encode()).hexdigest()[:16]
-    patch["metadata"] = {"annotations": {f"{GROUP}/engine-token": fingerprint}}
+    annotations = {
+        f"{GROUP}/engine-token": fingerprint,
+        # Else an emptyDir keeps its node from ever being scaled down.
+        "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes": "scratch",
+    }
+    patch["metadata"] = {"annotations": annotations}
     return patch
 
 

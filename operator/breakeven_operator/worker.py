@@ -92,6 +92,6 @@ async def obstacle(work: Awaitable[None]) -> Problem | None:
 
 
 def invalid_spec(error: pydantic.ValidationError) -> Problem:
-    """For the few rules that a CRD's schema cannot express."""
+    """The API server has checked the spec, but against a CRD that may be newer than we are."""
     first = error.errors()[0]
     return Problem("InvalidSpec", f"{'.'.join(map(str, first['loc']))}: {first['msg']}")

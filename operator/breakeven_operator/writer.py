@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 from hashlib import sha256
 
 from breakeven_core.settings import Schema
-from breakeven_operator.api import Api
-from breakeven_operator.cache import Cache, Key
+from breakeven_operator.api import Api, ApiError
+from breakeven_operator.cache import Cache, Key, version_of
 from breakeven_operator.kinds import EVENT, MANAGER, Kind, Object, Owner
 from breakeven_operator.patching import claim_hand_edits
 from breakeven_operator.problems import Problem
@@ -59,7 +59,14 @@ class Writer:
         owner = self.owner
         metadata = {"name": owner.name, "namespace": owner.namespace, "uid": owner.uid}
         body = owner.kind.new(metadata, status=status.model_dump(mode="json", exclude_none=True))
-        self._cache.put(owner.kind, await self._api.apply(f"{owner.path}/status", body))
+        try:
+            self._cache.put(owner.kind, await self._api.apply(f"{owner.path}/status", body))
+        except ApiError as error:
+            # Its deletion may have been missed, and then its children would be made over and over.
+            key = Key(owner.kind, owner.namespace, owner.name)
+            if error.status == 404 and (known := self._cache.get(*key)):
+                self._cache.remove(key, version_of(known))
+            raise
 
     async def announce(self, reason: str, message: str, *, warning: bool = False) -> None:
         owner, time = self.owner, now().isoformat()

@@ -19,6 +19,7 @@ class FaultyProxy(contextlib.AsyncExitStack):
         self.refuse_with = None
         """Answers every request with this status, and ends open watches."""
         self.refused = 0
+        self.loses_events = False
 
     async def __aenter__(self):
         tls = ssl.create_default_context(cafile=self._cluster.authority)
@@ -57,6 +58,6 @@ class FaultyProxy(contextlib.AsyncExitStack):
             while not self.refuse_with and not upstream.content.at_eof():
                 events = upstream.content.read_nowait()
                 await asyncio.sleep(self.watch_lag if events else 0.05)
-                if events:
+                if events and not self.loses_events:
                     await stream.write(events)
             return stream

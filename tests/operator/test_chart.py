@@ -1,6 +1,7 @@
 """The chart, with real Helm."""
 
 import json
+import re
 import shutil
 from importlib.metadata import version
 
@@ -98,14 +99,22 @@ def test_an_operator_for_listed_namespaces_serves_those_and_can_touch_no_other(
     cluster.run("helm", "uninstall", "team", "--namespace=breakeven")
 
 
-def test_an_upgrade_updates_the_crds(cluster, tmp_path):
+def test_an_upgrade_updates_the_crds_and_an_older_operator_harms_nothing(
+    cluster, start_operator, model, tmp_path
+):
     chart = shutil.copytree(CHART, tmp_path / "chart")
     crds = chart / "files/crds.yaml"
-    crds.write_text(crds.read_text().replace("How many engines run.", "Worded anew."))
+    crds.write_text(re.sub(r"( +- )Surge\n", r"\1Surge\n\1Future\n", crds.read_text()))
+    with start_operator() as operator:
+        pods = model.apply().settle().lifetimes()
 
-    cluster.run("helm", "upgrade", "breakeven", chart, "--namespace=breakeven")
+        cluster.run("helm", "upgrade", "breakeven", chart, "--namespace=breakeven")
+        eventually(lambda: model.apply(rollout="Future"), retrying=CommandFailed)
 
-    assert "Worded anew." in cluster.kubectl("get", "crd/servedmodels.breakeven.dev", "-o", "json")
+        model.wait_for("Degraded", "InvalidSpec", saying="spec.rollout")
+        model.wait_for("Ready", "Serving")
+        assert model.lifetimes() == pods
+        assert operator.stop() == 0
     cluster.install_chart()
 
 

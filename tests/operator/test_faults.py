@@ -7,6 +7,7 @@ import sys
 import time
 from datetime import datetime
 
+import httpx
 import pytest
 
 from breakeven_operator.kinds import DEPLOYMENT, LEASE, SERVED_MODEL
@@ -16,7 +17,7 @@ from tests.operator.faulty_proxy import FaultyProxy
 from tests.support.kubernetes.control_plane import ControlPlane
 from tests.support.kubernetes.deployed import Deployed
 from tests.support.kubernetes.pretend_node import PretendNode
-from tests.support.kubernetes.processes import eventually, in_background
+from tests.support.kubernetes.processes import eventually, free_ports, in_background
 
 
 @pytest.fixture(autouse=True)
@@ -87,6 +88,25 @@ def test_after_a_while_of_401_an_edit_is_reconciled_or_the_operator_has_exited(
         eventually(lambda: operator.process.poll() or model.status["readyReplicas"] == 2)
         assert operator.process.poll() is None or "error: lost Lease" in operator.output
         assert "Traceback" not in operator.output
+
+
+def test_a_model_whose_deletion_the_watch_missed_is_let_go(cluster, start_operator, proxy, model):
+    [port] = free_ports(1)
+
+    def is_known():
+        return (
+            model.namespace in httpx.get(f"http://127.0.0.1:{port}/metrics", trust_env=False).text
+        )
+
+    with start_operator(f"--port={port}", server=proxy.url):
+        model.apply().settle()
+        assert is_known()
+        proxy.loses_events = True
+
+        cluster.delete(model.path)
+
+        eventually(lambda: not is_known())
+        eventually(lambda: not cluster.list(DEPLOYMENT, model.namespace))
 
 
 def test_one_of_two_operators_writes_and_the_other_takes_over(cluster, start_operator, model):
