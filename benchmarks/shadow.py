@@ -14,8 +14,8 @@ from tests.support.scripted_engine import COST
 from tests.support.simulated_fleet import Chats, hit_rates
 from tests.support.traffic import sessions
 
-SHORT = Chats(count=600, per_second=0.8, seed=1)
-LONG = Chats(300, 0.25, system_prompts=20, system_tokens=2000, reply_tokens=600, seed=2)
+SHORT = Chats(count=600, per_second=0.8, seed=11)
+LONG = Chats(300, 0.25, system_prompts=20, system_tokens=2000, reply_tokens=600, seed=12)
 # Each engine's blocks: enough for all the traffic, and far too few.
 CASES = (
     ("short", SHORT, 0, (200_000, 2000)),

@@ -85,8 +85,8 @@ class ShadowCache:
         return self._sampled_blocks * KEY.itemsize + len(self._by_number) * _ENTRY_BYTES
 
     def resize(self, capacity_blocks: int) -> None:
+        """What no longer fits is evicted after the next lookup, as an engine makes room then."""
         self._capacity = max(capacity_blocks, 0)
-        self._evict()
 
     def peek(self, blocks: Keys) -> int:
         """How many of these blocks a prefill could skip. It changes nothing."""

@@ -21,12 +21,34 @@ _MOST_OPEN_REQUESTS = 4096
 
 
 @dataclass(slots=True)
+class _Open:
+    """Requests that have yet to end, and their sums."""
+
+    heap: list[tuple[float, int, int, int]] = field(default_factory=list)
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+    written_blocks: int = 0
+
+    def add(self, end: float, request: ServedRequest, written: int) -> None:
+        heapq.heappush(self.heap, (end, request.prompt_tokens, request.output_tokens, written))
+        self.prompt_tokens += request.prompt_tokens
+        self.output_tokens += request.output_tokens
+        self.written_blocks += written
+
+    def advance(self, now: float) -> None:
+        while self.heap and (self.heap[0][0] <= now or len(self.heap) > _MOST_OPEN_REQUESTS):
+            _, prompt_tokens, output_tokens, written = heapq.heappop(self.heap)
+            self.prompt_tokens -= prompt_tokens
+            self.output_tokens -= output_tokens
+            self.written_blocks -= written
+
+
+@dataclass(slots=True)
 class _Engine:
     cache: ShadowCache
-    open: list[tuple[float, int, int]] = field(default_factory=list)
-    """A heap of each request's end, prompt tokens and output tokens."""
-    context_tokens: int = 0
-    output_tokens: int = 0
+    open: _Open = field(default_factory=_Open)
+    """As they would be with caching on."""
+    really_open: _Open = field(default_factory=_Open)
     prefill_ends: float = 0
     prefill_seconds: float = 0
     turnover: float = 0
@@ -35,12 +57,16 @@ class _Engine:
         """Replies stand still during a prefill, so they are timed on a clock that does too."""
         return max(now, self.prefill_ends) - self.prefill_seconds
 
-    def advance(self, now: float) -> None:
-        now = self.decode_time(now)
-        while self.open and (self.open[0][0] <= now or len(self.open) > _MOST_OPEN_REQUESTS):
-            _, prompt_tokens, output_tokens = heapq.heappop(self.open)
-            self.context_tokens -= prompt_tokens
-            self.output_tokens -= output_tokens
+    def capacity(self, layout: CacheLayout, request: ServedRequest) -> int:
+        """What the cache may hold once `request` has been stored in it."""
+        # Replies are stored whole here, while those that are running are on average half written.
+        unwritten = (self.open.output_tokens + request.output_tokens) // (2 * layout.block_size)
+        # A running request of a hybrid model holds a state, beside those that it leaves behind.
+        states = (len(self.open.heap) + 1) * layout.checkpoint_blocks
+        # With caching off replies take longer, so next turns come later than they would with it
+        # on. What is written in that extra time would not have evicted anything before them.
+        delay = max(self.really_open.written_blocks - self.open.written_blocks, 0)
+        return layout.capacity_blocks + unwritten - states + min(delay, layout.capacity_blocks // 4)
 
 
 class ShadowFleet:
@@ -73,23 +99,20 @@ class ShadowFleet:
         prefill = cost.prefill(cached_tokens, request.prompt_tokens)
         engine.prefill_ends = max(engine.prefill_ends, now) + prefill
         engine.prefill_seconds += prefill
-        engine.context_tokens += request.prompt_tokens
-        batch = StepShape(decode_tokens=len(engine.open) + 1, decode_pairs=engine.context_tokens)
+        context = engine.open.prompt_tokens + request.prompt_tokens
+        batch = StepShape(decode_tokens=len(engine.open.heap) + 1, decode_pairs=context)
         # Caching makes no reply slower than it really was, whatever the cost model says.
         real = max(request.seconds - request.first_token_seconds, 0)
         start = engine.decode_time(now)
         end = start + min(cost.seconds(batch) * request.output_tokens, real)
-        heapq.heappush(engine.open, (end, request.prompt_tokens, request.output_tokens))
-        engine.output_tokens += request.output_tokens
 
-        # Replies are stored whole here, while those that are running are on average half written.
-        # A running request of a hybrid model holds a state, beside those that it leaves behind.
-        cache, unwritten = engine.cache, engine.output_tokens // (2 * layout.block_size)
-        states = len(engine.open) * layout.checkpoint_blocks
-        cache.resize(layout.capacity_blocks + unwritten - states)
-        written = cache.written_blocks
+        cache, before = engine.cache, engine.cache.written_blocks
+        cache.resize(engine.capacity(layout, request))
         hit = cache.serve(request.keys, request.prompt_tokens, request.resume_points, (start, end))
-        filled = (cache.written_blocks - written) / max(layout.capacity_blocks, 1)
+        written = cache.written_blocks - before
+        engine.open.add(end, request, written)
+        engine.really_open.add(now + request.seconds, request, written)
+        filled = written / max(layout.capacity_blocks, 1)
         engine.turnover += filled
         self.turnover += filled / len(self._engines)
         return hit
@@ -102,13 +125,11 @@ class ShadowFleet:
         level_turnovers(self._engines)
         candidates = []
         for number, (engine, hit) in enumerate(zip(self._engines, cached, strict=True)):
-            engine.advance(now)
+            engine.open.advance(engine.decode_time(now))
+            engine.really_open.advance(now)
+            load = len(engine.open.heap), engine.open.prompt_tokens
             queue, lot = max(engine.prefill_ends - now, 0), hash((number, first_new))
-            candidates.append(
-                Candidate(
-                    hit * size, len(engine.open), engine.context_tokens, queue, lot, engine.turnover
-                )
-            )
+            candidates.append(Candidate(hit * size, *load, queue, lot, engine.turnover))
         best = self._placer.place(candidates, request.prompt_tokens, None, last_cached, cost)
         self._placer.finished(request.output_tokens)
         return self._engines[best], candidates[best].cached_tokens
