@@ -10,14 +10,18 @@ from tests.support.kubernetes.cluster import Cluster
 from tests.support.models import tiny_model
 
 
+def set_gpus(cluster, count):
+    """Pods that ask for one are scheduled, find no GPU, and run on the CPU."""
+    room = {field: {"nvidia.com/gpu": str(count)} for field in ("capacity", "allocatable")}
+    cluster.patch(f"/api/v1/nodes/{node.NAME}/status", {"status": room})
+
+
 @pytest.fixture(scope="package")
 def cluster():
     if node.KUBECONFIG_VARIABLE not in os.environ:
         pytest.skip("needs the node of `make test-cluster`")
     cluster = Cluster(Path(os.environ[node.KUBECONFIG_VARIABLE]))
-    # Pods that ask for one are scheduled, find no GPU, and run on the CPU.
-    gpus = {"status": {"capacity": {"nvidia.com/gpu": "8"}}}
-    cluster.patch(f"/api/v1/nodes/{node.NAME}/status", gpus)
+    set_gpus(cluster, 8)
     return cluster
 
 

@@ -9,6 +9,7 @@ import pytest
 from breakeven_core import protocol
 from breakeven_operator.kinds import CACHE_BENCHMARK, POD, SECRET, Kind
 from tests.e2e.cluster.clients import SHARED, Traffic, client_of
+from tests.e2e.cluster.conftest import set_gpus
 from tests.e2e.cluster.hub import Hub
 from tests.e2e.cluster.prometheus import Prometheus
 from tests.support.kubernetes import images, node
@@ -125,9 +126,7 @@ def test_two_models_decide_for_themselves_and_no_pod_restarts(prometheus, models
         eventually(lambda: caches(docs, True) and caches(chat, False))
 
     assert chat.lifetimes() | docs.lifetimes() == before
-    assert [event["reason"] for event in docs.events() if "Caching" in event["reason"]].count(
-        "CachingOn"
-    ) == 1
+    eventually(lambda: {"CachingOff", "CachingOn"} <= {event["reason"] for event in docs.events()})
     table = chat.kubectl("get", "servedmodels")
     print(table)
     assert re.search(r"^chat +True +1/1 +Off +[0-9.]+% +[0-9.]+% ", table, re.MULTILINE)
@@ -278,17 +277,25 @@ def test_changes_under_load_fail_no_request(cluster, chat, hub):
         change()
         eventually(lambda: not old & chat.lifetimes(component).keys(), PATIENCE)
 
+    def engines_are_ready(count):
+        return chat.status["readyReplicas"] == len(chat.pods("engine")) == count
+
+    set_gpus(cluster, 2)
     chat.apply(caching={"mode": "Never"})
     with Traffic(chat, users=3, tokens=48):
-        replaced("engine", lambda: chat.apply(engine={"kvCacheTokens": 8192}))
-        assert caches(chat, False)
-
         chat.kubectl("scale", "servedmodel/chat", "--replicas=2")
         replaced("router", lambda: chat.kubectl("rollout", "restart", "deployment/chat-router"))
-        eventually(lambda: chat.status["readyReplicas"] == 2, PATIENCE)
+        chat.settle(PATIENCE)
+
+        # Every GPU is taken, so an old engine stops first.
+        replaced("engine", lambda: chat.apply(engine={"kvCacheTokens": 8192}))
+        eventually(lambda: engines_are_ready(2), PATIENCE)
+        eventually(lambda: caches(chat, False))
+
         chat.kubectl("scale", "servedmodel/chat", "--replicas=1")
         chat.settle(PATIENCE)
 
+        # Now one is spare, and the only engine is replaced with no gap.
         replaced(None, lambda: install(cluster, f"image.tag={images.NEXT_VERSION}", "replicas=2"))
 
     assert {pod["spec"]["containers"][0]["image"][-5:] for pod in chat.pods()} == {":next"}
