@@ -46,11 +46,18 @@ class Replica:
         self._other_requests = 0
         self._other_tokens = 0.0
         self._prefill_ends = 0.0
+        self._unreported: list[float] = []
+        """The prefill of each of our open requests that no report has covered, oldest first."""
 
     @property
     def state(self) -> EngineState:
         assert self.index.state is not None, "a replica is used only after its first snapshot"
         return self.index.state
+
+    @property
+    def queued_requests(self) -> int:
+        """Those that were waiting at its last report, and those that it has been sent since."""
+        return self.state.load.waiting + len(self._unreported)
 
     def apply(self, event: CacheEvent, now: float) -> bool:
         """False if events were missed, as for `EngineIndex.apply`."""
@@ -68,7 +75,9 @@ class Replica:
         shared = now < self._shared_until
         self._other_requests = max(0, reported - self.open_requests) if shared else 0
         self._other_tokens = self._other_requests * load.context_tokens / max(1, load.running)
-        self._prefill_ends = now + load.prefill_seconds
+        # An engine takes in requests between steps, so a report misses those sent during the last.
+        self._keep_unreported(self.open_requests - reported)
+        self._prefill_ends = now + load.prefill_seconds + sum(self._unreported)
         return True
 
     def candidate(self, match: Match, prompt_mark: int, now: float) -> Candidate:
@@ -85,6 +94,7 @@ class Replica:
     def take(self, prompt_tokens: int, prefill_seconds: float, now: float) -> None:
         busy = self.open_requests or self._other_requests
         self._prefill_ends = (max(now, self._prefill_ends) if busy else now) + prefill_seconds
+        self._unreported.append(prefill_seconds)
         self.open_requests += 1
         self._open_tokens += prompt_tokens
         self._recent_peak = max(self._recent_peak, self.open_requests)
@@ -92,6 +102,10 @@ class Replica:
     def release(self, prompt_tokens: int) -> None:
         self.open_requests -= 1
         self._open_tokens -= prompt_tokens
+        self._keep_unreported(self.open_requests)
+
+    def _keep_unreported(self, most: int) -> None:
+        del self._unreported[: max(0, len(self._unreported) - most)]
 
 
 @dataclass(slots=True)

@@ -14,6 +14,12 @@ _LEAST_CAP = 4
 # A hit of under this share of the prefill, such as a template's header, attracts no request.
 # Otherwise a quiet fleet would fill one engine's cache and leave the others empty.
 _NEGLIGIBLE_PREFILL = 0.05
+# Prefill that another engine has cached is work that the fleet need not have done. It also leaves a
+# stale copy behind, and evicts other prompts, which miss in turn. The figure is from replays.
+_LOST_HIT_WEIGHT = 4
+# A delay that is spread over a reply is felt less than a wait for its first token.
+_DECODE_WEIGHT = 1 / 3
+_FILLING_SECONDS = 1.0
 # Turnovers are compared in steps this coarse, so that routers agree despite a late event.
 _TURNOVER_STEP = 1 / 8
 _CROWDING_LEAD = 0.5
@@ -58,14 +64,15 @@ class Placer:
         cost: CostModel,
     ) -> int:
         """`last_cached` is the key of the prompt's last block that any engine has."""
+        shared = False
         if last_cached is not None:
             if len(self._branches) >= _MOST_BRANCH_POINTS:
                 self._branches.clear()
             self._branches[last_cached] += 1
-            if self._branches[last_cached] >= _BRANCHES_WHEN_SHARED:
+            if shared := self._branches[last_cached] >= _BRANCHES_WHEN_SHARED:
                 candidates = _with_prefix_shared(candidates)
         output_tokens = min(self._output_tokens, max_output_tokens or self._output_tokens)
-        return choose(candidates, prompt_tokens, output_tokens, cost)
+        return choose(candidates, prompt_tokens, output_tokens, cost, shared=shared)
 
     def finished(self, output_tokens: int) -> None:
         self._replies += 1
@@ -99,32 +106,60 @@ def request_cap(requests: int, engines: int) -> int:
 
 
 def choose(
-    candidates: Sequence[Candidate], prompt_tokens: int, output_tokens: float, cost: CostModel
+    candidates: Sequence[Candidate],
+    prompt_tokens: int,
+    output_tokens: float,
+    cost: CostModel,
+    *,
+    shared: bool = False,
 ) -> int:
-    """The position of the best candidate."""
+    """The position of the best candidate. A `shared` prefix is worth a copy on another engine."""
     total = sum(candidate.requests for candidate in candidates)
-    cap = request_cap(total + 1, len(candidates))
     # Prefill delays the request and everyone beside it. The fleet's mean load counts them better
     # than an engine's own, which has changed by the time that the prefill runs. But an engine far
     # below the mean will not reach it by then, and must not look busy while it stands idle.
     mean_load = total / len(candidates)
     # Each step of the reply is slowed by the others in the batch, and slows each of them.
     per_neighbour = 2 * cost.decode_token + cost.decode_pair * prompt_tokens
+    steps = _DECODE_WEIGHT * output_tokens
+    waste = 0 if shared else _LOST_HIT_WEIGHT
 
+    prefills = {
+        position: cost.prefill(candidates[position].cached_tokens, prompt_tokens)
+        for position in _with_room(candidates, total)
+    }
+    least_prefill = min(prefills.values())
     seconds = {}
-    least_prefill = cost.prefill(0, prompt_tokens)
-    for position, candidate in enumerate(candidates):
-        if candidate.requests < cap:
-            prefill = cost.prefill(candidate.cached_tokens, prompt_tokens)
-            least_prefill = min(least_prefill, prefill)
-            delayed = 1 + min(mean_load, 2 * (candidate.requests + 1))
-            step = per_neighbour * candidate.requests + cost.decode_pair * candidate.context_tokens
-            seconds[position] = candidate.queue_seconds + prefill * delayed + step * output_tokens
+    for position, prefill in prefills.items():
+        _, requests, context_tokens, queue_seconds, *_ = candidates[position]
+        neighbours = min(mean_load, 2 * (requests + 1))
+        step = per_neighbour * requests + cost.decode_pair * context_tokens
+        delay = prefill + waste * (prefill - least_prefill)
+        seconds[position] = queue_seconds + prefill + neighbours * delay + step * steps
     good_enough = min(seconds.values()) + _NEGLIGIBLE_PREFILL * least_prefill
     return min(
         (position for position, price in seconds.items() if price <= good_enough),
         key=lambda position: _tie_break(candidates[position]),
     )
+
+
+def _with_room(candidates: Sequence[Candidate], requests: int) -> list[int]:
+    """Leaves out engines that have too many requests, or that are being filled too fast.
+
+    An engine that has just joined is the cheapest for everything until it has caught up. It can do
+    that only at the pace of its prefill, so it gets requests no faster, unless they hit there.
+    """
+    cap = request_cap(requests + 1, len(candidates))
+    under_cap = {at: each for at, each in enumerate(candidates) if each.requests < cap}
+    half_load = requests / len(candidates) / 2
+    longest_queue = min(each.queue_seconds for each in under_cap.values()) + _FILLING_SECONDS
+    best_hit = max(each.cached_tokens for each in under_cap.values())
+    best = [at for at, each in under_cap.items() if each.cached_tokens == best_hit]
+    return [
+        at
+        for at, each in under_cap.items()
+        if each.requests >= half_load or each.queue_seconds <= longest_queue or best == [at]
+    ]
 
 
 def _tie_break(candidate: Candidate) -> tuple[float, ...]:

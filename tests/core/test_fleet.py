@@ -3,6 +3,7 @@
 from itertools import takewhile
 
 import msgspec
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -105,12 +106,34 @@ def test_the_end_of_our_requests_does_not_hide_another_routers():
 
 
 def test_a_hit_wins_until_the_queue_before_it_costs_more_than_it_saves():
-    def winner(queue_seconds):
+    def winner(queue_seconds, shared):
         warm, cold = Candidate(8000, 1, 100, queue_seconds, 1), Candidate(0, 1, 100, 0, 0)
-        return choose([warm, cold], 8100, 1, COST)
+        return choose([warm, cold], 8100, 1, COST, shared=shared)
 
     saved = 2 * COST.prefill(0, 8000)  # for the request itself and the one beside it
-    assert (winner(0.9 * saved), winner(1.1 * saved)) == (0, 1)
+    assert (winner(0.9 * saved, True), winner(1.1 * saved, True)) == (0, 1)
+    # A conversation is slower to leave, as nobody else gains from a second copy of it.
+    assert (winner(2 * saved, False), winner(4 * saved, False)) == (0, 1)
+
+
+def test_a_report_made_before_our_requests_arrived_does_not_erase_their_prefill():
+    fleet, [replica] = Fleet(), replicas_of(1)
+    for number in range(3):
+        fleet.book(Job(8000, lambda layout, number=number: keys_of([number] * 500)), [replica], 0)
+    replica.apply(event(1, load=EngineLoad(running=1, prefill_seconds=0.1)), 0)
+    queue = replica.candidate(replica.index.match([], 0), 0, 0).queue_seconds
+    assert queue == pytest.approx(0.1 + 2 * COST.prefill(0, 8000))
+    assert replica.queued_requests == 2
+
+
+def test_a_new_engine_in_a_busy_fleet_is_filled_no_faster_than_it_prefills():
+    fleet, (new, *busy) = Fleet(), replicas_of(8)
+    for replica in busy:
+        replica.apply(event(1, load=EngineLoad(running=100, context_tokens=300_000)), 0)
+    for number in range(80):
+        keys = [2 * (1000 * number + block) for block in range(500)]
+        fleet.book(Job(8001, lambda layout, keys=keys: keys), [new, *busy], 0)
+    assert max(replica.open_requests for replica in busy) <= new.open_requests <= 16
 
 
 def test_a_long_reply_avoids_a_full_batch_that_a_short_one_joins():

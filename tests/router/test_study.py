@@ -87,7 +87,7 @@ async def test_a_hit_left_for_load_is_put_down_to_the_other_engine(
 ):
     engines = await start_engines(2)
     router, prompt = await start_router(engines), document(321)
-    home = (await router.complete(prompt)).engine
+    home = (await router.complete(prompt, max_tokens=64)).engine
     busy = next(engine for engine in engines if engine.url == home)
     busy.running = 1000
     await until(lambda: router.replica(busy).state.load.running == 1000)
