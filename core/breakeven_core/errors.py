@@ -23,6 +23,7 @@ class RequestError(BreakevenError):
         self.status = status
         self.param = param
         self.code = code
+        self.headers: dict[str, str] = {}
 
     def as_openai(self) -> dict[str, dict[str, str | None]]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"

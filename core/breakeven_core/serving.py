@@ -26,7 +26,7 @@ from breakeven_core.errors import ConfigError, RequestError
 log = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 32 << 20
-OPEN_PATHS = frozenset({"/healthz", "/readyz", "/metrics"})
+OPEN_PATHS = frozenset({"/health", "/healthz", "/readyz", "/metrics"})
 _QUIET_SECONDS = 1.0
 
 
@@ -137,7 +137,9 @@ async def openai_errors(request: web.Request, handler: Handler) -> web.StreamRes
     except Exception:
         log.exception("%s %s failed", request.method, request.path)
         refusal = RequestError("internal error; the server's log has the cause", status=500)
-    return json_response(refusal.as_openai(), refusal.status)
+    response = json_response(refusal.as_openai(), refusal.status)
+    response.headers.update(refusal.headers)
+    return response
 
 
 class _Drain:

@@ -16,6 +16,7 @@ from breakeven_core.protocol import ENGINE_TOKEN_VARIABLE, TRAFFIC_PATH
 from breakeven_router.keys import ApiKeys
 from breakeven_router.metrics import AllRoutes
 from breakeven_router.proxy import Exchange
+from breakeven_router.request_log import name_reply
 from breakeven_router.route import Route
 
 _CONNECT_SECONDS = 5
@@ -34,6 +35,7 @@ def create_app(
         middlewares=[serving.openai_errors], client_max_size=serving.MAX_BODY_BYTES
     )
     app.cleanup_ctx.append(router.running)
+    app.on_response_prepare.append(name_reply)
     app.add_routes(
         [
             web.post("/v1/chat/completions", router.complete),

@@ -19,6 +19,7 @@ _RETRY_SECONDS = 0.25
 # A hit can also fall short because it was evicted while the request queued. A busy engine does
 # that all the time, and should not be asked for a snapshot each time.
 _DOUBT_SECONDS = 5
+_LONGEST_SHUN_SECONDS = 30
 _MAX_EVENT_BYTES = 256 << 20
 _decode_event = msgspec.msgpack.Decoder(CacheEvent).decode
 
@@ -34,6 +35,9 @@ class EngineLink:
         self.tried = False
         self.progressed_at = 0.0
         """When its counters last moved. Unlike a heartbeat, that shows that it is working."""
+        self.shunned_until = 0.0
+        """Before then it gets requests only if no other engine can take them."""
+        self._shun_seconds = 0.0
         self._on_change = on_change
         self._on_resync = on_resync
         self._synced = False
@@ -49,6 +53,15 @@ class EngineLink:
         """Takes the engine out until its /readyz succeeds."""
         self._suspended.set()
         self._report(problem)
+
+    def shun(self, at_least: float = 1) -> None:
+        """For an engine that passes /readyz and fails requests. Each relapse doubles its time."""
+        if (now := time.monotonic()) >= self.shunned_until:
+            self._shun_seconds = min(max(2 * self._shun_seconds, at_least), _LONGEST_SHUN_SECONDS)
+            self.shunned_until = now + self._shun_seconds
+
+    def trust(self) -> None:
+        self.shunned_until = self._shun_seconds = 0
 
     def doubt(self) -> None:
         """Asks for a new snapshot, because a hit was shorter than the events had promised."""

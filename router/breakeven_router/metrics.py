@@ -1,6 +1,5 @@
 """One model's Prometheus metrics. docs/metrics.md describes them."""
 
-import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from prometheus_client.registry import Collector
 
 from breakeven_core.fleet import Replica
 from breakeven_core.protocol import ServedRequest
+from breakeven_router.backlog import Backlog
 from breakeven_router.link import EngineLink
 
 _PREFIX = "breakeven_router_"
@@ -30,9 +30,9 @@ _ENGINE_GAUGES: dict[str, tuple[str, Callable[[Replica], float]]] = {
 
 
 class RouteMetrics:
-    def __init__(self, model: str, links: Mapping[str, EngineLink]) -> None:
+    def __init__(self, model: str, links: Mapping[str, EngineLink], backlog: Backlog) -> None:
         self.open_requests = 0
-        self._waiting_requests = 0
+        self._backlog = backlog
         self._model = model
         self._links = links
         self._families: list[Collector] = []
@@ -68,19 +68,11 @@ class RouteMetrics:
         self._first_token.observe(request.first_token_seconds)
         self._seconds.observe(request.seconds)
 
-    @contextlib.contextmanager
-    def waiting(self) -> Iterator[None]:
-        self._waiting_requests += 1
-        try:
-            yield
-        finally:
-            self._waiting_requests -= 1
-
     def collect(self) -> Iterator[Metric]:
         for family in self._families:
             yield from family.collect()
         ready = [link.replica for link in self._links.values() if link.ready]
-        queued = self._waiting_requests + sum(replica.state.load.waiting for replica in ready)
+        queued = self._backlog.requests
         yield self._gauge("open_requests", "Requests in this router.", {(): self.open_requests})
         yield self._gauge("queued_requests", "Requests waiting in or for an engine.", {(): queued})
         states = {("ready",): len(ready), ("unready",): len(self._links) - len(ready)}

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-import uuid
 
 import aiohttp
 from aiohttp import web
@@ -16,12 +15,12 @@ from breakeven_core.protocol import ENGINE_HEADER, HANDOFF_HEADER, Receipt, Serv
 from breakeven_router.keys import Tenant
 from breakeven_router.link import EngineLink
 from breakeven_router.relay import EngineFailure, Relay
+from breakeven_router.request_log import REQUEST_ID_HEADER, LogLine, request_id
 from breakeven_router.route import Route
 from breakeven_router.tokenizing import HashedPrompt, hash_request
 
 log = logging.getLogger(__name__)
 
-REQUEST_ID_HEADER = "x-request-id"
 # A request that crashes engines must not be handed to every one of them.
 _MAX_FAILURES = 3
 _CLIENT_CLOSED = 499
@@ -36,26 +35,31 @@ class Exchange:
         self._session = session
         self._arrived = time.monotonic()
         self._status: int | None = None
-        given = request.headers.get(REQUEST_ID_HEADER, "")
-        usable = 0 < len(given) <= 200 and given.isascii() and given.isprintable()
-        self._id = given if usable else uuid.uuid4().hex
+        self._id = request_id(request)
+        self._line = LogLine(self._id, route.names[0])
+        self._failed: set[EngineLink] = set()
 
     async def serve(self, data: bytes, body: Body, tenant: Tenant) -> web.StreamResponse:
-        metrics, status = self._route.metrics, 500
+        metrics, backlog, status = self._route.metrics, self._route.backlog, 500
         metrics.open_requests += 1
         try:
-            response = await self._forward(data, await self._hash(body, tenant, len(data)))
+            backlog.admit(len(data))
+            with backlog.holding(len(data)):
+                prompt = await self._hash(body, tenant, len(data))
+            response = await self._forward(data, prompt)
             status = response.status
             return response
         except RequestError as error:
             status = error.status
+            error.headers[REQUEST_ID_HEADER] = self._id
             raise
         except (asyncio.CancelledError, ConnectionError):
             status = _CLIENT_CLOSED
             raise
         finally:
             metrics.open_requests -= 1
-            metrics.count_request(self._status or status)
+            metrics.count_request(status := self._status or status)
+            self._line.write(status, time.monotonic() - self._arrived)
 
     async def _hash(self, body: Body, tenant: Tenant, body_bytes: int) -> HashedPrompt:
         salt = tenant.salt(body.get("cache_salt"))
@@ -73,14 +77,16 @@ class Exchange:
         return prompt
 
     async def _forward(self, data: bytes, prompt: HashedPrompt) -> web.StreamResponse:
-        route = self._route
+        route, failed = self._route, self._failed
         payload = data + prompt.handoff()
         # None of the client's headers goes on: not its key, and not a handoff of its own.
         headers = {HANDOFF_HEADER: str(len(data)), REQUEST_ID_HEADER: self._id}
-        failed: set[EngineLink] = set()
         deadline = time.monotonic() + route.wait_seconds
         while True:
-            link, booking = route.book(prompt.job(), await route.ready_links(deadline, failed))
+            with route.backlog.holding(len(data)):
+                links = await route.ready_links(deadline, failed)
+            link, booking = route.book(prompt.job(), links)
+            self._line.engine, self._line.predicted_tokens = link.url, booking.predicted_tokens
             relay = self._relay(link, booking, prompt)
             try:
                 return await relay.run(self._session, payload, headers)
@@ -90,8 +96,10 @@ class Exchange:
                 route.fleet.cancel(booking)
 
             link.suspend(str(failure))
+            if failure.reason == "stalled":
+                link.shun(route.stall_seconds)
             if failure.reason != "refused":
-                log.warning("request %s: engine %s %s", self._id, link.url, failure)
+                log.warning("request %r: engine %s %s", self._id, link.url, failure)
                 failed.add(link)
                 deadline = time.monotonic() + route.wait_seconds
             if relay.stream:
@@ -126,6 +134,9 @@ class Exchange:
         first_token_at: float,
     ) -> None:
         route, self._status = self._route, 200
+        link.trust()
+        for other in self._failed:  # only now is it clear that the request was not at fault
+            other.shun()
         if not prompt.tokens:  # it says nothing about hits, so it must not count as a miss
             return
         output = as_tokens(receipt.output)
@@ -146,6 +157,7 @@ class Exchange:
             seconds=seconds,
             caching=link.replica.state.caching,
         )
+        self._line.served = served
         route.study.add(served, prompt.body, prompt.salt, link.replica.state, len(route.links))
         route.traffic.add(served)
         route.metrics.count_served(served, booking.predicted_tokens)

@@ -10,6 +10,7 @@ import aiohttp
 from breakeven_core.errors import RequestError
 from breakeven_core.fleet import Booking, Fleet, Job
 from breakeven_core.prompts import Prompter
+from breakeven_router.backlog import MAX_QUEUED_PER_ENGINE, Backlog
 from breakeven_router.link import EngineLink
 from breakeven_router.metrics import RouteMetrics
 from breakeven_router.recording import TraceRecorder
@@ -27,6 +28,7 @@ class Route:
         *,
         stall_seconds: float = 60,
         wait_seconds: float = 10,
+        max_queued: int = MAX_QUEUED_PER_ENGINE,
         recorder: TraceRecorder | None = None,
     ) -> None:
         self.names = list(names)
@@ -39,7 +41,8 @@ class Route:
         self.fleet = Fleet()
         self.traffic = TrafficLog()
         self.study = Study(recorder)
-        self.metrics = RouteMetrics(self.names[0], self.links)
+        self.backlog = Backlog(self.links, max_queued)
+        self.metrics = RouteMetrics(self.names[0], self.links, self.backlog)
         self._session: aiohttp.ClientSession | None = None
         self._followers: dict[EngineLink, asyncio.Task[None]] = {}
         self._changed = asyncio.Event()
@@ -79,17 +82,17 @@ class Route:
         while not (links := [x for x in self.links.values() if x.ready and x not in avoid]):
             self._changed.clear()
             try:
-                with self.metrics.waiting():
-                    await asyncio.wait_for(self._changed.wait(), deadline - time.monotonic())
+                await asyncio.wait_for(self._changed.wait(), deadline - time.monotonic())
             except TimeoutError:
                 raise self.unavailable() from None
         return links
 
     def book(self, job: Job, links: Sequence[EngineLink]) -> tuple[EngineLink, Booking]:
         """Engines whose context is too short get the job only if all are, to refuse it."""
+        now = time.monotonic()
         fitting = [link for link in links if job.prompt_tokens < link.replica.state.max_model_len]
-        replicas = [link.replica for link in fitting or links]
-        booking = self.fleet.book(job, replicas, time.monotonic())
+        trusted = [link for link in fitting if link.shunned_until <= now]
+        booking = self.fleet.book(job, [link.replica for link in trusted or fitting or links], now)
         return self.links[booking.replica.name], booking
 
     def unavailable(self) -> RequestError:

@@ -63,6 +63,36 @@ async def test_a_sick_engine_is_taken_out_and_probed_back_in(start_engines, star
     await until(lambda: sick.url in router.route.ready_engines)
 
 
+async def test_an_engine_that_passes_its_probe_but_fails_requests_is_tried_ever_more_rarely(
+    start_engines, start_router
+):
+    sick, well = await start_engines(2)
+    router = await start_router([sick, well])
+    link, spells = router.route.links[sick.url], []
+    sick.refuse_with = 500
+    for _ in range(3):
+        link.shunned_until = 0  # as if its time were up
+        await until(lambda: link.ready)
+        while not link.shunned_until:
+            assert (await router.complete(document())).engine == well.url
+        spells.append(link._shun_seconds)
+    assert spells == [1, 2, 4]
+
+    link.shunned_until += 600
+    await until(lambda: link.ready)
+    sick.refuse_with = None
+    assert {(await router.complete(document())).engine for _ in range(20)} == {well.url}
+    await well.stop()
+    assert (await router.complete(document())).engine == sick.url
+    assert not link.shunned_until
+
+
+async def test_a_request_that_fails_everywhere_puts_no_engine_in_doubt(start_engines, start_router):
+    router = await start_router(await start_engines(2, break_after=0))
+    assert (await router.complete("poison")).status == 502
+    assert not any(link.shunned_until for link in router.route.links.values())
+
+
 @pytest.mark.parametrize(
     ("fault", "message"), [("stall_after", "no progress"), ("break_after", "broke off")]
 )

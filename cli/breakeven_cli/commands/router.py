@@ -16,8 +16,9 @@ from breakeven_core.errors import ConfigError
 from breakeven_core.hub import model_folder
 from breakeven_core.prompts import Prompter
 from breakeven_core.protocol import API_KEY_VARIABLE, ENGINE_TOKEN_VARIABLE
-from breakeven_router import discovery
+from breakeven_router import discovery, request_log
 from breakeven_router.app import create_app
+from breakeven_router.backlog import MAX_QUEUED_PER_ENGINE
 from breakeven_router.keys import ApiKeys
 from breakeven_router.recording import TraceRecorder
 from breakeven_router.route import Route
@@ -50,6 +51,17 @@ def run(
     stall_seconds: Annotated[
         float, Option(min=0.1, help="How long a request may go without progress.")
     ] = 60,
+    max_queued: Annotated[
+        int,
+        Option(
+            min=1,
+            envvar="BREAKEVEN_MAX_QUEUED",
+            help="How many requests may wait, for each ready engine. More are answered with 429.",
+        ),
+    ] = MAX_QUEUED_PER_ENGINE,
+    log_requests: Annotated[
+        bool, Option(envvar="BREAKEVEN_LOG_REQUESTS", help="Log one line for each request.")
+    ] = True,
     drain_seconds: Annotated[
         float, Option(min=0, help="How long open requests may take after SIGTERM.")
     ] = 60,
@@ -59,6 +71,7 @@ def run(
     dns = discovery.host_and_port(engine_dns) if engine_dns else None
     if not fixed and not dns:
         raise ConfigError("the router needs engines: give --engine URL or --engine-dns HOST:PORT")
+    request_log.log.disabled = not log_requests
     keys = ApiKeys(os.environ.get(API_KEY_VARIABLE), api_keys_dir)
     serving.require_secret_beyond_loopback(host, keys.required, API_KEY_VARIABLE)
     with serving.listen(host, port) as listener:
@@ -66,7 +79,9 @@ def run(
         token = os.environ.get(ENGINE_TOKEN_VARIABLE)
         recorder = TraceRecorder(record_trace, token) if record_trace else None
         names = served_model_name or [model]
-        route = Route(names, prompter, stall_seconds=stall_seconds, recorder=recorder)
+        route = Route(
+            names, prompter, stall_seconds=stall_seconds, max_queued=max_queued, recorder=recorder
+        )
         route.set_engines(fixed)
         app = create_app([route], keys, token)
         uvloop.run(_serve(app, listener, route, dns, drain_seconds))
