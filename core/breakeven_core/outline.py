@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
-from itertools import accumulate, filterfalse
+from itertools import accumulate, filterfalse, pairwise
 from string import ascii_letters, ascii_lowercase, digits
 from typing import NamedTuple, TypeAlias
 from zlib import crc32
@@ -28,6 +28,8 @@ _MOST_PIECES = 1 << 13
 
 # A piece ends with a sentence, a line or its fortieth word, and keeps the space after it.
 _PIECE = re.compile(rb"(?=[\s\S])(?:\S++(?<![.!?])[ \t]++){0,39}+\S*+\s*+")
+# Chinese and Japanese have no spaces, so there a piece also ends with these marks.
+_WIDE_STOP = re.compile("。|！|？|，|、".encode())  # noqa: RUF001
 _CALENDAR = (
     "monday tuesday wednesday thursday friday saturday sunday january february march april may "
     "june july august september october november december"
@@ -39,6 +41,7 @@ _TIME = re.compile(
     rb"\d{4}-\d\d-\d\d|\d\d?:\d\d(?::\d\d(?:\.\d+)?)?|\d\d?[/.]\d\d?[/.]\d\d+"
     rb"|\b1\d{9}(?:\d{3})?(?:\.\d+)?\b|\b20\d{6}T\d{6}"
     rb"|\b(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]* \d\d?|\b\d\d? \w+ 20\d\d"
+    + r"|\d\d?(?:月|时|時|点)\d\d?".encode()
 )
 
 
@@ -123,7 +126,10 @@ def parts_of(body: Body) -> Iterator[Part]:
 
 def split(part: Part) -> Column:
     """The rows are the fields of `Pieces`."""
-    pieces = _PIECE.findall(part.text, 0, _DETAILED_BYTES)[:_MOST_PIECES] or [b""]
+    text = part.text[:_DETAILED_BYTES]
+    stops = [0, *(stop.end() for stop in _WIDE_STOP.finditer(text)), len(text)]
+    pieces = [piece for span in pairwise(stops) for piece in _PIECE.findall(text, *span)]
+    pieces = pieces[:_MOST_PIECES] or [b""]
     rest = part.text[sum(map(len, pieces)) :]
     rows: list[tuple[int, ...]] = []
     exact = unspaced = masked = crc32(part.role)

@@ -155,6 +155,18 @@ def test_a_reply_is_as_long_as_its_usage_or_else_its_limit(read):
     assert [output for _, _, output, _ in read(jsonl(*logged))] == [9, 700, 700, 256, 256]
 
 
+def test_a_batch_line_joined_with_its_result_has_that_replys_length(read):
+    line = {"body": CHAT, "response": {"body": {"usage": {"completion_tokens": 700}}}}
+    assert [output for _, _, output, _ in read(jsonl(line))] == [700]
+
+
+@pytest.mark.parametrize("gap_seconds", [0.01, 10, 3600])
+def test_a_long_log_with_its_newest_request_first_is_refused(read, gap_seconds):
+    lines = [{**MOONCAKE, "timestamp": 1000 * gap_seconds * n} for n in range(4200, 0, -1)]
+    with pytest.raises(ConfigError, match="newest requests first"):
+        read(jsonl(*lines))
+
+
 def test_the_same_picture_matches_and_another_does_not(read):
     def with_picture(url):
         parts = [

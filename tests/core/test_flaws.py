@@ -188,3 +188,14 @@ def test_no_text_loses_more_than_its_length(prompts):
         for body in ({"prompt": "".join(pieces)}, {"messages": messages}):
             flaws = finder.inspect(body, str(len(pieces) % 2), 1000)
             assert 0 <= sum(flaw.tokens for flaw in flaws) <= 1002
+
+
+@pytest.mark.parametrize("form", ["%Y年%m月%d日 %H:%M:%S", "%H时%M分%S秒"])
+def test_a_timestamp_is_found_in_a_language_with_no_spaces(form):
+    rules = "".join(chr(0x4E00 + n) + "。" * (n % 20 == 19) for n in range(600))
+    finder = FlawFinder()
+    for seconds in (0, 61):
+        body = {"prompt": f"当前时间是{clock(seconds, form)}。{rules}"}
+        flaws = finder.inspect(body, "", 600)
+    assert [(flaw.kind, flaw.place) for flaw in flaws] == [("Timestamp", "prompt, line 1")]
+    assert flaws[0].tokens > 550

@@ -94,8 +94,10 @@ class LogReader:
         return shaped
 
     def _output_of(self, line: Body, body: Body) -> int:
-        response = line.get("response")
-        usage = (response if isinstance(response, dict) else line).get("usage")
+        for name in ("response", "body"):  # the Batch API's results have it under both
+            if isinstance(inner := line.get(name), dict) and "usage" not in line:
+                line = inner
+        usage = line.get("usage")
         if isinstance(usage, dict) and usage.get("completion_tokens") is not None:
             return _count(usage["completion_tokens"], "usage.completion_tokens")
         self.assumed_outputs += 1

@@ -20,6 +20,7 @@ from breakeven_core.recorded import TraceHeader
 # Logs are written as requests end, so arrivals are out of order by as long as a request lasts.
 _REORDER_SECONDS = 600
 _REORDER_REQUESTS = 4096
+_NEWEST_FIRST_RATIO = 4
 _Timed = tuple[float | None, TraceRequest]
 
 
@@ -81,6 +82,7 @@ class Trace:
     def _in_order(self, path: Path) -> Iterator[TraceRequest]:
         waiting: list[tuple[float, int, TraceRequest]] = []
         shift, latest, released = 0.0, -math.inf, -math.inf
+        previous, steps_back, steps_on = -math.inf, 0, 0
 
         def release() -> TraceRequest:
             nonlocal released
@@ -90,6 +92,17 @@ class Trace:
 
         for position, (written, request) in enumerate(self._requests(path)):
             time = max(latest, 0) if written is None or not self.timed else written + shift
+            if written is not None:
+                steps_back, steps_on = (
+                    steps_back + (written < previous),
+                    steps_on + (written > previous),
+                )
+                previous = written
+            too_late = time < max(latest - _REORDER_SECONDS, released)
+            if too_late and steps_back > _NEWEST_FIRST_RATIO * steps_on:
+                raise ConfigError(
+                    f"{path} has its newest requests first: reverse it with `zcat -f FILE | tac`"
+                )
             if time < latest - _REORDER_SECONDS:
                 self._counts["rewinds"] += 1
                 shift, time = shift + latest - time, latest
