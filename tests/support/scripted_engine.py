@@ -86,6 +86,8 @@ class ScriptedEngine:
             [
                 web.get("/healthz", self._healthy),
                 web.get("/readyz", self._ready),
+                web.get("/health", self._ready),
+                web.get("/v1/models", self._models),
                 web.get(protocol.STATE_PATH, self._state),
                 web.put(protocol.CACHING_PATH, self._switch),
                 web.get(protocol.EVENTS_PATH, self._events),
@@ -160,6 +162,9 @@ class ScriptedEngine:
 
     async def _ready(self, _):
         return web.Response(status=503 if self.refuse_with == 503 else 200)
+
+    async def _models(self, _):
+        return serving.models_response(["model"], 0)
 
     async def _state(self, _):
         return serving.json_response(self.state)
