@@ -45,6 +45,7 @@ class EngineServer:
                 web.get("/metrics", self._scrape),
                 web.get("/healthz", self._health),
                 web.get("/readyz", self._readiness),
+                web.get("/health", self._readiness),  # what routers made for vLLM probe
                 web.get(protocol.STATE_PATH, self._state),
                 web.put(protocol.CACHING_PATH, self._switch),
                 web.get(protocol.EVENTS_PATH, self._events),
