@@ -2,7 +2,8 @@
 
     python -m benchmarks.routing.server ENGINES
 
-It prints their URLs. To spare the CPU, a reply is sent as its first token and then its end.
+It prints their URLs. To spare the CPU, a reply has a chunk only for its first token, every 5 s
+after that, and at its end.
 """
 
 import asyncio
@@ -22,6 +23,7 @@ from breakeven_core.hashing import as_tokens
 from breakeven_engine.messages import Sampling, Submit
 
 BLOCK = 16
+CHUNK_SECONDS = 5
 EVENT_SECONDS = 0.05  # as in the real engine
 # A new request waits out a run of decode steps, where a real engine has it wait for one.
 DECODE_RUN_SECONDS = 0.03
@@ -147,8 +149,10 @@ class Server:
         await first.wait()
         stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await stream.prepare(request)
-        await stream.write(serving.server_sent_event({"choices": [{"text": "x"}]}))
-        cached = await asyncio.shield(last)
+        while not last.done():
+            await stream.write(serving.server_sent_event({"choices": [{"text": "x"}]}))
+            await asyncio.wait([last], timeout=CHUNK_SECONDS)
+        cached = last.result()
         usage = {
             "prompt_tokens": len(tokens),
             "completion_tokens": made,

@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from breakeven_bench.load import summarize
-
 TRACE_BLOCK = 512
 
 
@@ -50,7 +48,9 @@ def report(name, requests):
 
 
 def report_replies(name, replies):
-    summarize(replies)  # raises if any failed
+    if errors := [reply.error for reply in replies if reply.error]:
+        print(f"{name}: {len(errors)} requests failed and are left out; the first: {errors[0]}")
+    replies = [reply for reply in replies if not reply.error]
     report(
         name, [(r.ttft, r.ended_at - r.sent_at, r.prompt_tokens, r.cached_tokens) for r in replies]
     )

@@ -91,7 +91,7 @@ class Exchange:
             try:
                 return await relay.run(self._session, payload, headers)
             except EngineFailure as caught:
-                failure = caught
+                failure = EngineFailure(caught.reason, str(caught))  # without its traceback
             finally:
                 route.fleet.cancel(booking)
 
@@ -114,16 +114,15 @@ class Exchange:
     def _relay(self, link: EngineLink, booking: Booking, prompt: HashedPrompt) -> Relay:
         sent = time.monotonic()
 
-        def settle(receipt: Receipt) -> None:
+        def settle(receipt: Receipt, first_byte_at: float | None) -> None:
             if receipt.first_token_seconds is None:
-                first_token_at = relay.first_byte_at or time.monotonic()
+                first_token_at = first_byte_at or time.monotonic()
             else:
                 first_token_at = sent + receipt.first_token_seconds
             self._settle(link, booking, prompt, receipt, first_token_at)
 
         headers = {ENGINE_HEADER: link.url, REQUEST_ID_HEADER: self._id}
-        relay = Relay(self._request, link, headers, self._route.stall_seconds, settle)
-        return relay
+        return Relay(self._request, link, headers, self._route.stall_seconds, settle)
 
     def _settle(
         self,

@@ -33,17 +33,19 @@ class EngineFailure(Exception):
 
 
 class Relay:
+    """It must be in no reference cycle: that would keep each prompt until a full collection."""
+
     def __init__(
         self,
         request: web.Request,
         link: EngineLink,
         reply_headers: Mapping[str, str],
         stall_seconds: float,
-        on_receipt: Callable[[Receipt], None],
+        on_receipt: Callable[[Receipt, float | None], None],
     ) -> None:
         self.stream: web.StreamResponse | None = None
         """Set once the client has been sent a byte, after which there can be no retry."""
-        self.first_byte_at: float | None = None
+        self._first_byte_at: float | None = None
         self._request = request
         self._link = link
         self._reply_headers = reply_headers
@@ -51,6 +53,7 @@ class Relay:
         self._on_receipt = on_receipt
         self._heard_at = time.monotonic()
         self._writing = False
+        self._timer: asyncio.TimerHandle | None = None
 
     async def run(
         self, session: aiohttp.ClientSession, payload: bytes, headers: Mapping[str, str]
@@ -90,7 +93,7 @@ class Relay:
             return await self._pass_stream(upstream.content)
         body, _, receipt = (await upstream.read()).partition(RECEIPT_MARK)
         if upstream.status == 200:
-            self._on_receipt(_decode_receipt(receipt))
+            self._on_receipt(_decode_receipt(receipt), None)
         headers = {
             name: upstream.headers[name]
             for name in ("Content-Type", "Retry-After")
@@ -109,7 +112,8 @@ class Relay:
             if RECEIPT_MARK in chunk:
                 events, _, receipt = chunk.partition(RECEIPT_MARK)
                 # The books close first: a client may send its next turn on the last byte.
-                self._on_receipt(_decode_receipt(receipt + await content.read()))
+                receipt += await content.read()
+                self._on_receipt(_decode_receipt(receipt), self._first_byte_at)
                 return await self._send(events, last=True)
             before, end, held = chunk.rpartition(_EVENT_END)
             if end:
@@ -119,7 +123,7 @@ class Relay:
     async def _send(self, events: bytes, *, last: bool = False) -> web.StreamResponse:
         self._writing = True
         if self.stream is None:
-            self.first_byte_at = self._heard_at
+            self._first_byte_at = self._heard_at
             self.stream = web.StreamResponse(headers={**_STREAM_HEADERS, **self._reply_headers})
             self.stream.content_type = "text/event-stream"
             await self.stream.prepare(self._request)
@@ -130,22 +134,20 @@ class Relay:
     @contextlib.contextmanager
     def _watching(self, timeout: asyncio.Timeout) -> Iterator[None]:
         """Fires `timeout` on a stall. One timer per period costs far less than one per chunk."""
-        loop = asyncio.get_running_loop()
-        timer: asyncio.TimerHandle
-
-        def check() -> None:
-            nonlocal timer
-            left = self._progressed_at() + self._stall_seconds - time.monotonic()
-            if left > 0:
-                timer = loop.call_later(left, check)
-            else:
-                timeout.reschedule(loop.time())
-
-        timer = loop.call_later(self._stall_seconds, check)
+        self._check(timeout)
         try:
             yield
         finally:
-            timer.cancel()
+            if self._timer:
+                self._timer.cancel()
+                self._timer = None
+
+    def _check(self, timeout: asyncio.Timeout) -> None:
+        loop = asyncio.get_running_loop()
+        if (left := self._progressed_at() + self._stall_seconds - time.monotonic()) > 0:
+            self._timer = loop.call_later(left, self._check, timeout)
+        else:
+            timeout.reschedule(loop.time())
 
     def _progressed_at(self) -> float:
         """A queued, preempted or unstreamed request is silent while its engine works on."""

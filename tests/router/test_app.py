@@ -1,5 +1,6 @@
 """What clients and the control loop see of a router."""
 
+import gc
 import io
 import re
 from pathlib import Path
@@ -14,6 +15,7 @@ from breakeven_core.serving import MAX_BODY_BYTES
 from breakeven_router.app import create_app
 from breakeven_router.keys import ApiKeys
 from breakeven_router.route import Route
+from breakeven_router.tokenizing import HashedPrompt
 from tests.router.conftest import Client, document, until
 
 
@@ -142,3 +144,22 @@ async def test_every_metric_is_documented(start_engines, start_router):
 def test_two_models_cannot_share_a_name(prompter):
     with pytest.raises(ConfigError, match="both served as 'b'"):
         create_app([Route(["a", "b"], prompter), Route(["b"], prompter)], ApiKeys(), None)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_an_ended_request_is_freed_without_the_garbage_collector(
+    start_engines, start_router, stack, stream
+):
+    def held():
+        return sum(type(each) is HashedPrompt for each in gc.get_objects())
+
+    engines = await start_engines(2)
+    router = await start_router(engines)
+    gc.collect()
+    gc.disable()
+    stack.callback(gc.enable)
+    before = held()
+    engines[0].refuse_with = 500
+    for _ in range(10):
+        assert (await router.complete(document(), stream=stream)).status == 200
+    await until(lambda: held() <= before + 1, seconds=10)
