@@ -140,6 +140,7 @@ class ControlLoop:
     async def step(self) -> Report:
         fleet = self._fleet = self._backend.fleet()
         self._meter.window = window_seconds(fleet.caching)
+        self._meter.routers = max(len(fleet.routers), 1)
         self._forget_departed()
         engines = dict.fromkeys(fleet.engines, self._sync_engine)
         await self._call(engines | dict.fromkeys(fleet.routers, self._read_router))

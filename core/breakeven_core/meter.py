@@ -49,6 +49,7 @@ class Meter:
         """Stands until the engines measure their own."""
         self.batch = 1.0
         """The mean decode batch, which sets a request's share of each step."""
+        self.routers = 1
         self.shares_decode = False
         """Whether the engines read a prefix once for all the running requests that share it."""
         self.restart_seconds = RESTART_SECONDS
@@ -120,6 +121,7 @@ class Meter:
     def serve(self, request: ServedRequest, finished: float) -> Hit:
         """Counts a request. They come in the order in which they finished, after `model`."""
         assert self._shadow and self.cost
+        self._shadow.routers = self.routers
         hit = self._shadow.serve(request, max(finished, self._last_request), self.cost)
         if not self.shares_decode:
             hit = hit._replace(shared_tokens=0)

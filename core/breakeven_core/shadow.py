@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from breakeven_core.eviction import LOWEST_RANK, EvictionOrder, density_rank
 from breakeven_core.hashing import checkpoint_key
+from breakeven_core.index import Match
 from breakeven_core.protocol import CacheLayout
 from breakeven_core.reuse import planned_checkpoints, resumable_blocks, reusable_blocks
 
@@ -60,7 +61,7 @@ class ShadowCache:
         self.max_bytes = max_bytes
         self.stride = 1
         """One block in this many is kept."""
-        self.written_blocks = 0
+        self.written_blocks = self.written_keys = 0
         self.journal: Callable[[bytes, bool], None] = lambda keys, stored: None
         """Hears of the keys that are stored (True) and evicted (False), until it samples."""
         self._block_size = layout.block_size
@@ -88,8 +89,8 @@ class ShadowCache:
         """What no longer fits is evicted after the next lookup, as an engine makes room then."""
         self._capacity = max(capacity_blocks, 0)
 
-    def peek(self, blocks: Keys) -> int:
-        """How many of these blocks a prefill could skip. It changes nothing."""
+    def peek(self, blocks: Keys) -> Match:
+        """How many of these blocks are cached. It changes nothing."""
         if self.stride == 1:
             matched = limit = sum(shared for _, shared in self._walk(blocks))
         else:
@@ -97,8 +98,8 @@ class ShadowCache:
             found = sum(shared for _, shared in self._walk(blocks[places]))
             matched, limit = _bounds(places, found, len(blocks))
         if self._checkpoint_blocks and limit:
-            return resumable_blocks(blocks[:limit].tolist(), limit, self._by_first)
-        return matched
+            return Match(matched, resumable_blocks(blocks[:limit].tolist(), limit, self._by_first))
+        return Match(matched, matched)
 
     def serve(
         self,
@@ -113,6 +114,7 @@ class ShadowCache:
         blocks = np.frombuffer(keys, KEY)
         reusable = max(0, min(reusable_blocks(prompt_tokens, self._block_size), len(blocks)))
         places, used_before = self._sample(blocks), self.used_blocks
+        checkpoints = self._checkpoints
         path, found = self._store(blocks[places])
         if self._checkpoint_blocks:
             bounds = _bounds(places, found, reusable)
@@ -128,6 +130,7 @@ class ShadowCache:
             run.rank = min(run.rank, rank)
         self._release(start)
         self.written_blocks += self.used_blocks - used_before
+        self.written_keys += (len(places) - found) * self.stride + self._checkpoints - checkpoints
         self._evict()
         while self.memory_bytes > self.max_bytes:
             self._shrink()

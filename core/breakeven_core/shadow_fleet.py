@@ -5,6 +5,7 @@ prefix takes memory on every engine.
 """
 
 import heapq
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -75,9 +76,12 @@ class ShadowFleet:
     def __init__(self, layout: CacheLayout, engines: int = 1) -> None:
         self.turnover = 0.0
         """How many times its capacity has been written to it."""
+        self.routers = 1
+        """Each learns from only its own share of the requests."""
         self._layout = layout
         self._engines: list[_Engine] = []
-        self._placer = Placer()
+        self._placers: defaultdict[int, Placer] = defaultdict(Placer)
+        self._turn = 0
         self.resize(layout.capacity_blocks, engines)
 
     @property
@@ -106,22 +110,23 @@ class ShadowFleet:
         start = engine.decode_time(now)
         end = start + min(cost.seconds(batch) * request.output_tokens, real)
 
-        cache, before = engine.cache, engine.cache.written_blocks
+        cache = engine.cache
+        blocks_before, keys_before = cache.written_blocks, cache.written_keys
         cache.resize(engine.capacity(layout, request))
         hit = cache.serve(request.keys, request.prompt_tokens, request.resume_points, (start, end))
-        written = cache.written_blocks - before
+        written = cache.written_blocks - blocks_before
         engine.open.add(end, request, written)
         engine.really_open.add(now + request.seconds, request, written)
-        filled = written / max(layout.capacity_blocks, 1)
-        engine.turnover += filled
-        self.turnover += filled / len(self._engines)
+        capacity = max(layout.capacity_blocks, 1)
+        engine.turnover += (cache.written_keys - keys_before) / capacity  # as a router counts it
+        self.turnover += written / capacity / len(self._engines)
         return hit
 
     def _place(self, request: ServedRequest, now: float, cost: CostModel) -> tuple[_Engine, int]:
         size = self._layout.block_size
         blocks = np.frombuffer(request.keys, KEY)[: reusable_blocks(request.prompt_tokens, size)]
         cached = [engine.cache.peek(blocks) for engine in self._engines]
-        last_cached, first_new = branch_point(blocks, max(cached))
+        last_cached, first_new = branch_point(blocks, max(cached).matched)
         level_turnovers(self._engines)
         candidates = []
         for number, (engine, hit) in enumerate(zip(self._engines, cached, strict=True)):
@@ -129,7 +134,9 @@ class ShadowFleet:
             engine.really_open.advance(now)
             load = len(engine.open.heap), engine.open.prompt_tokens
             queue, lot = max(engine.prefill_ends - now, 0), hash((number, first_new))
-            candidates.append(Candidate(hit * size, *load, queue, lot, engine.turnover))
-        best = self._placer.place(candidates, request.prompt_tokens, None, last_cached, cost)
-        self._placer.finished(request.output_tokens)
+            candidates.append(Candidate(hit.resumed * size, *load, queue, lot, engine.turnover))
+        self._turn = (self._turn + 1) % self.routers
+        placer = self._placers[self._turn]
+        best = placer.place(candidates, request.prompt_tokens, None, last_cached, cost)
+        placer.finished(request.output_tokens)
         return self._engines[best], candidates[best].cached_tokens

@@ -190,6 +190,7 @@ def hit_rates(layout, engines, chats):
     """What the shadow says while caching is off, and what the same chats hit with it on."""
     off, on = (SimulatedFleet(layout, engines, caching=mode).run(chats) for mode in (False, True))
     shadow = ShadowFleet(off.total_layout, engines)
+    shadow.routers = 2
     predicted = sum(shadow.serve(request, time, COST).tokens for time, request in off.served)
     tokens = sum(request.prompt_tokens for _, request in on.served)
     return predicted / tokens, sum(request.cached_tokens for _, request in on.served) / tokens

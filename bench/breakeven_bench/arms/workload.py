@@ -45,7 +45,7 @@ def traced_shapes(trace: Iterable[TraceRequest]) -> list[Shape]:
     cache, step = None, 1
     for number, request in enumerate(trace):
         cache = cache or ShadowCache(CacheLayout("", request.block_size, 1 << 60), 1 << 28)
-        hit = min(cache.peek(request.keys) * request.block_size, request.prompt_tokens - 1)
+        hit = min(cache.peek(request.keys).matched * request.block_size, request.prompt_tokens - 1)
         cache.serve(request.keys.tobytes(), request.prompt_tokens)
         if number % step == 0 and request.prompt_tokens > 0:
             shapes.append(Shape(request.prompt_tokens, max(request.output_tokens, 1), hit))
