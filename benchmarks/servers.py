@@ -55,6 +55,9 @@ async def serve(command: Sequence[str], probe: str, log: Path) -> AsyncIterator[
             yield Server(url, client, ready)
     finally:
         ready.cancel()
+        process.terminate()  # an orderly end has freed the GPU's memory by the time it returns
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            await asyncio.to_thread(process.wait, 30)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, get_args, get_origin
 
 from pydantic import ValidationError
 from typer import Option
@@ -38,6 +38,8 @@ def _flag(schema: type[Schema], name: str) -> inspect.Parameter:
     kind, meaning = field.annotation, field.description
     if type(field.default) is int and (choices := get_args(kind)):  # typer's choices are strings
         kind, meaning = int, f"{meaning} One of {', '.join(map(str, choices))}."
+    if get_origin(kind) is list:  # typer takes no constraints on items; the schema checks them
+        kind = list[int]
     return inspect.Parameter(
         name,
         inspect.Parameter.KEYWORD_ONLY,

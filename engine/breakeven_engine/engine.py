@@ -90,6 +90,8 @@ class Engine:
         finished, self._in_flight = self._in_flight, self._launch()
         if not self.runner.overlaps:
             finished, self._in_flight = self._in_flight, None
+        elif self._in_flight:
+            self.cache.evict_ahead()
         return self._collect(finished) if finished else []
 
     def calibrate(self, longest_prompt: int) -> None:

@@ -109,6 +109,7 @@ def main() -> None:
         except BreakevenError as error:
             link.send(messages.Failed(str(error)))
             return
+        gc.set_threshold(700, 10, 100_000)  # a full collection also walks every cached block
         gc.freeze()  # or full collections walk the model and the pool in the middle of a step
         link.send(engine.changes())
         link.send(ready)

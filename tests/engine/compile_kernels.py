@@ -64,6 +64,7 @@ def main():
         logits = model.logits(
             Runner(model, model.needs.geometry(16, kv_dtype), 8, 256)._forward(staged, shape)
         )
+    model.logits(torch.empty(1, model.hidden_size, dtype=torch.bfloat16, device=meta))
     floats = torch.empty(256, device=meta)
     kernels.floors(logits, floats, floats, floats.int())
     kernels.perturb(logits, floats, floats, floats.int())

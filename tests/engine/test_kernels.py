@@ -10,6 +10,8 @@ import pytest
 import torch
 
 from breakeven_engine.engine import Engine
+from breakeven_engine.kernels import Kernels
+from breakeven_engine.kernels.gpu import TritonKernels
 from breakeven_engine.runner.graphs import Graphs
 from tests.engine.driver import Driver, tokens
 from tests.engine.twins import OPERATIONS, ComparedKernels
@@ -105,3 +107,12 @@ def test_every_kernel_compiles_for_an_h100(tmp_path):
     assert done.returncode == 0, done.stderr[-4000:]
     compiled, defined = done.stdout.splitlines()[-2:]
     assert compiled == defined
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(5, 4100), (301, 48)])
+def test_a_linear_layer_equals_its_twin_for_one_token(outputs, inputs):
+    tensors = torch.randn(outputs, inputs), torch.randn(outputs), torch.randn(1, inputs)
+    weight, bias, x = (tensor.cuda() if ON_GPU else tensor for tensor in tensors)
+    expected = Kernels.prepare_linear(*tensors[:2])(tensors[2])
+    result = TritonKernels.prepare_linear(weight, bias)(x)
+    torch.testing.assert_close(result.cpu(), expected, atol=1e-3, rtol=0)

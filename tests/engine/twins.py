@@ -9,7 +9,7 @@ from breakeven_engine.kernels import Kernels
 from breakeven_engine.kernels.gpu import TritonKernels
 from breakeven_engine.kernels.inputs import Batch, Memory
 
-OPERATIONS = [name for name in vars(TritonKernels) if not name.startswith("_")]
+OPERATIONS = [name for name in vars(TritonKernels) if not name.startswith(("_", "prepare_"))]
 
 
 def copy_to_cpu(value):

@@ -152,11 +152,16 @@ class Pool:
         stored = [key for key, present in changes.items() if present]
         return stored, [key for key, present in changes.items() if not present]
 
-    def _take(self, count: int) -> list[int]:
-        if len(self._free) < count:
+    def keep_free(self, pages: int) -> None:
+        """Evicts until that many pages are free, or nothing is idle."""
+        pages = min(pages, self.available)
+        if len(self._free) < pages:
             with self._meter:
-                while len(self._free) < count:
-                    self._evict(count - len(self._free))
+                while len(self._free) < pages:
+                    self._evict(pages - len(self._free))
+
+    def _take(self, count: int) -> list[int]:
+        self.keep_free(count)
         keep = len(self._free) - count
         pages = self._free[keep:]
         del self._free[keep:]

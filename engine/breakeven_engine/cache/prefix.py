@@ -44,7 +44,12 @@ class PrefixCache:
             pages = self.pool.take_pages(count)
             self.pool.publish_pages([random.randbytes(32) for _ in pages], pages)
             self.pool.release_pages(pages)
+        self.evict_ahead()
         self.pool.take_changes()  # nothing can hit them, so they are not announced
+
+    def evict_ahead(self) -> None:
+        """Frees pages while a step runs, so that the next prompt need not wait for eviction."""
+        self.pool.keep_free(min(self.pool.capacity // 128, 4 * self.pool.state_pages + 1024))
 
     def admit(self, sequence: Sequence, follower: Sequence | None) -> int | None:
         """Gives it memory for all its tokens, and moves `computed` past its hit.

@@ -9,6 +9,7 @@ from breakeven_engine.kernels.gpu import (
     attention,
     convolution,
     experts,
+    linear,
     pointwise,
     rotary,
     sampling,
@@ -17,6 +18,7 @@ from breakeven_engine.kernels.gpu import (
 
 
 class TritonKernels(Kernels):
+    prepare_linear = staticmethod(linear.prepare_linear)
     add_norm = staticmethod(pointwise.add_norm)
     gated_norm = staticmethod(pointwise.gated_norm)
     activate = staticmethod(pointwise.activate)

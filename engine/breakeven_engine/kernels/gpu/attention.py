@@ -229,10 +229,9 @@ def attend(q: Tensor, batch: Batch, layer: int, scale: float, window: int) -> Te
     )
     stages = 3 if roomy else 2
     if tiles := batch.tiles.shape[0]:
-        tokens = TILE if roomy else TILE // 2
+        tokens = 64
         _prefill[heads, tiles, TILE // tokens](
             *(q, out, *paging, batch.prefills, batch.tiles, *constants, tokens),
-            num_warps=8 if roomy else 4,
             num_stages=stages,
         )
     if rows := batch.decodes.shape[0]:

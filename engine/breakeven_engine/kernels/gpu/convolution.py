@@ -163,6 +163,8 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor, batch: Batch, first_row: i
     if rows := batch.decodes.shape[0]:
         _decode[programs, rows](*tensors, batch.decodes, *constants, num_warps=1)
     if tiles := batch.tiles.shape[0]:
-        tables, tokens = (batch.prefills, batch.saves, batch.tiles), 32
-        _prefill[programs, tiles, TILE // tokens](*tensors, *tables, *constants, tokens, MAX_SAVES)
+        tables, tokens = (batch.prefills, batch.saves, batch.tiles), 8
+        _prefill[programs, tiles, TILE // tokens](
+            *tensors, *tables, *constants, tokens, MAX_SAVES, num_warps=2
+        )
     return out

@@ -4,12 +4,13 @@ A program keeps a slice of one head's state in registers for a whole prompt and 
 chunk at a time, as matrix products. Exporting a checkpoint is then one more store on the way.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from breakeven_engine.kernels.gpu.tiles import dot, padded, state_rows
-from breakeven_engine.kernels.inputs import Batch, Recurrence
+from breakeven_engine.kernels.gpu.tiles import dot, has_large_shared_memory, padded, state_rows
+from breakeven_engine.kernels.inputs import TILE, Batch, Recurrence
 from breakeven_engine.sequence import MAX_SAVES
 
 
@@ -100,19 +101,51 @@ def _decode(
     tl.store(outs + (token * HEADS + head) * VALUE + value, y, value < VALUE)
 
 
-@triton.jit(do_not_specialize=["first_row"])
+@triton.jit(do_not_specialize=["tokens"])
+def _gate(
+    dts: tl.tensor,
+    decays: tl.tensor,
+    step_biases: tl.tensor,
+    low: float,
+    high: float,
+    gates: tl.tensor,
+    tokens: int,
+    prefills: tl.tensor,
+    tiles: tl.tensor,
+    DT_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+) -> None:
+    """Fills [heads, 2, tokens]: each step, and log₂ of the decay since its chunk began.
+
+    Doing this for all chunks at once halves the time of the scan, whose chunks must take turns.
+    """
+    index = tl.load(tiles + 2 * tl.program_id(0))
+    if index < 0:
+        return
+    first, count = tl.load(prefills + 6 * index + 1), tl.load(prefills + 6 * index + 2)
+    offset = tl.load(tiles + 2 * tl.program_id(0) + 1) + tl.program_id(1) * CHUNK
+    token = offset + tl.arange(0, CHUNK)[:, None]
+    head = tl.program_id(2) * BLOCK_H + tl.arange(0, BLOCK_H)[None, :]
+    live = (token < count) & (head < HEADS)
+    dt = tl.load(dts + (first + token).to(tl.int64) * DT_STRIDE + head, live, 0.0)
+    step = _step_size(dt, tl.load(step_biases + head, head < HEADS, 0.0), low, high)
+    total = tl.cumsum(step * tl.load(decays + head, head < HEADS, 0.0), 0) * 1.4426950408889634
+    tl.store(gates + 2 * head * tokens + first + token, step, live)
+    tl.store(gates + (2 * head + 1) * tokens + first + token, total, live)
+
+
+@triton.jit(do_not_specialize=["first_row", "tokens"])
 def _prefill(
     qs: tl.tensor,
     ks: tl.tensor,
     vs: tl.tensor,
-    dts: tl.tensor,
     betas: tl.tensor,
     outs: tl.tensor,
-    decays: tl.tensor,
-    step_biases: tl.tensor,
     skips: tl.tensor,
-    low: float,
-    high: float,
+    gates: tl.tensor,
+    tokens: int,
     first_row: int,
     states: tl.tensor,
     slot_table: tl.tensor,
@@ -145,7 +178,8 @@ def _prefill(
         slot_table, source, rows, (value < VALUE) & (source >= 0), PAGES, PAGE_ROWS, KEY
     )
     state = tl.load(states + old + key[:, None], live & (source >= 0), 0.0)
-    decay, step_bias = tl.load(decays + head), tl.load(step_biases + head)
+    steps = gates + 2 * head * tokens + first
+    totals = steps + tokens
     shared = first * STRIDE + head // (HEADS // GROUPS) * KEY + key[None, :]
     vs += first * STRIDE + head * VALUE + value
     outs += (first * HEADS + head) * VALUE + value
@@ -155,36 +189,42 @@ def _prefill(
     for number in range(tl.load(row + 5)):
         save = saves + 2 * (index * MAX_SAVES + number)
         end = tl.load(save)
-        for start in range(done, end, CHUNK):
+        # A chunk with a save inside it is visited twice, once for each side of the save.
+        begin = tl.where(done < end, done // CHUNK * CHUNK, end)
+        before = tl.load(totals + done - 1, done % CHUNK > 0, 0.0)
+        for start in range(begin, end, CHUNK):
             token = start + within
-            real, offset = token[:, None] < end, token[:, None].to(tl.int64) * STRIDE
+            active = (token >= done) & (token < end)
+            real, offset = active[:, None], token[:, None].to(tl.int64) * STRIDE
             q = tl.load(qs + shared + offset, real & (key[None, :] < KEY), 0.0)
             k = tl.load(ks + shared + offset, real & (key[None, :] < KEY), 0.0)
             v = tl.load(vs + offset, real & (value < VALUE), 0.0)
-            gates = (first + token) * DT_STRIDE + head
-            dt = tl.load(dts + gates, token < end, 0.0)
-            step = tl.where(token < end, _step_size(dt, step_bias, low, high), 0.0)
-            total, last = tl.cumsum(step * decay, 0), tl.sum(step * decay, 0)
-            fade = tl.where(causal, tl.exp(tl.minimum(total[:, None] - total[None, :], 0.0)), 0.0)
+            total = tl.load(totals + token, active, 0.0)
+            last = tl.load(totals + tl.minimum(start + CHUNK, end) - 1)
+            base = tl.where(start == begin, before, 0.0)
+            kept = tl.exp2(tl.minimum(total - base, 0.0))[:, None]
+            fade = tl.where(causal, tl.exp2(tl.minimum(total[:, None] - total[None, :], 0.0)), 0.0)
+            lasting = tl.exp2(tl.minimum(last - total, 0.0))
             carried = state.to(v.dtype)
             if betas is None:
-                u = v * step[:, None]
+                step = tl.load(steps + token, active, 0.0)
+                u, fade, lasting = v, fade * step[None, :], lasting * step
             else:
                 q, k = _unit(q, KEY**-0.5).to(v.dtype), _unit(k, 1.0).to(v.dtype)
-                beta = tl.sigmoid(tl.load(betas + gates, token < end, 0.0).to(tl.float32))[:, None]
-                surprise = beta * (v - tl.exp(total)[:, None] * dot(k, carried))
+                beta = tl.load(betas + (first + token) * DT_STRIDE + head, active, 0.0)
+                beta = tl.sigmoid(beta.to(tl.float32))[:, None]
                 earlier = within[:, None] > within[None, :]
                 overlap = tl.where(earlier, beta * dot(k, tl.trans(k)) * fade, 0.0)
+                surprise = beta * (v - kept * dot(k, carried))
                 u = tl.dot(_invert(overlap, PRECISION), surprise, input_precision=PRECISION)
-            y = tl.exp(total)[:, None] * dot(q, carried)
-            y += dot((dot(q, tl.trans(k)) * fade).to(v.dtype), u.to(v.dtype))
+            reach = (dot(q, tl.trans(k)) * fade).to(v.dtype)
+            y = tl.dot(reach, u.to(v.dtype), kept * dot(q, carried), input_precision="ieee")
             if skips is not None:
                 y += tl.load(skips + head) * v
-            tl.store(
-                outs + token[:, None].to(tl.int64) * (HEADS * VALUE), y, real & (value < VALUE)
-            )
-            lasting = (u * tl.exp(last - total)[:, None]).to(v.dtype)
-            state = tl.dot(tl.trans(k), lasting, state * tl.exp(last), input_precision="ieee")
+            place = outs + token[:, None].to(tl.int64) * (HEADS * VALUE)
+            tl.store(place, y, real & (value < VALUE))
+            u = (u * lasting[:, None]).to(v.dtype)
+            state = tl.dot(tl.trans(k), u, state * tl.exp2(last - base), input_precision="ieee")
         new = state_rows(slot_table, tl.load(save + 1), rows, value < VALUE, PAGES, PAGE_ROWS, KEY)
         tl.store(states + new + key[:, None], state, live)
         done = end
@@ -194,26 +234,35 @@ def scan(
     q: Tensor, k: Tensor, v: Tensor, dt: Tensor, beta: Tensor | None, rule: Recurrence, batch: Batch
 ) -> Tensor:
     """`q`, `k` and `v` are slices of one tensor, and so are `dt` and `beta`."""
-    (_, heads, width), (_, groups, keys) = v.shape, k.shape
+    (tokens, heads, width), (_, groups, keys) = v.shape, k.shape
     memory, geometry, out = batch.memory, batch.memory.geometry, v.new_empty(v.shape)
-    tensors = (
-        *(q, k, v, dt, beta, out, rule.decay, rule.step_bias, rule.skip, *rule.step_limits),
-        *(rule.first_row, memory.states, memory.slot_table),
-    )
+    stepping = rule.decay, rule.step_bias
+    slots = rule.first_row, memory.states, memory.slot_table
     constants = (
         *(v.stride(0), dt.stride(0), heads, groups, width),
         *(geometry.state_pages, geometry.rows_per_page, keys, padded(keys)),
     )
     if rows := batch.decodes.shape[0]:
-        block = 16
-        _decode[triton.cdiv(width, block), heads, rows](*tensors, batch.decodes, *constants, block)
+        _decode[triton.cdiv(width, 16), heads, rows](
+            *(q, k, v, dt, beta, out, *stepping, rule.skip, *rule.step_limits, *slots),
+            *(batch.decodes, *constants, 16),
+        )
     if prompts := batch.prefills.shape[0]:
         exact = v.itemsize == 4
+        # Only Mamba-2's usual shape takes the large tiles. The others would spill, and Triton 3.6
+        # miscompiles the delta rule at 64 tokens and 16 keys.
+        large = beta is None and keys == 128 and not exact and has_large_shared_memory(v.device)
+        chunk = 64 if large else 32
         # Narrow slices repeat the q·k products, but give a model with few heads enough programs.
-        block = min(padded(width), 32 if heads * width <= 4096 or exact else 64)
+        block = 64 if large and heads * width > 4096 else min(padded(width), 32)
+        gates = v.new_empty((heads, 2, tokens), dtype=torch.float32)
+        _gate[batch.tiles.shape[0], TILE // chunk, triton.cdiv(heads, 32)](
+            *(dt, *stepping, *rule.step_limits, gates, tokens, batch.prefills, batch.tiles),
+            *(dt.stride(0), heads, chunk, 32),
+        )
         _prefill[triton.cdiv(width, block), heads, prompts](
-            *(*tensors, batch.prefills, batch.saves, *constants, block),
-            *(32 if exact else 64, MAX_SAVES, "ieee" if exact else "tf32"),
-            num_stages=2,
+            *(q, k, v, beta, out, rule.skip, gates, tokens, *slots, batch.prefills, batch.saves),
+            *(*constants, block, chunk, MAX_SAVES, "ieee" if exact else "tf32"),
+            num_stages=3 if large else 2,
         )
     return out

@@ -1,5 +1,8 @@
 """Building blocks that the kernels share."""
 
+from functools import cache
+
+import torch
 import triton
 import triton.language as tl
 
@@ -7,6 +10,14 @@ import triton.language as tl
 def padded(size: int) -> int:
     """The block size that holds `size` values: a power of two, and enough for a matrix product."""
     return max(1 << (size - 1).bit_length(), 16)
+
+
+@cache
+def has_large_shared_memory(device: torch.device) -> bool:
+    """Data-centre GPUs do, and other GPUs have about 100 KiB. The interpreter has no limit."""
+    if device.type != "cuda":
+        return True
+    return bool(torch.cuda.get_device_properties(device).shared_memory_per_block_optin > 160 << 10)
 
 
 @triton.jit
