@@ -24,8 +24,7 @@ from breakeven_bench.load import summarize
 from breakeven_core.protocol import CACHING_PATH
 
 ENGINES = max(len(os.sched_getaffinity(0)), 2)
-AGENTS, TURNS, REPLY_TOKENS, THINK_SECONDS = 4 * ENGINES, 8, 8, 2.0
-# The fleet can hold each conversation once, but no engine can hold them all.
+AGENTS, TURNS, REPLY_TOKENS, THINK_SECONDS = 3 * ENGINES, 7, 8, 2.0
 CACHE_TOKENS = 8192
 
 

@@ -13,7 +13,7 @@ import tracemalloc
 from array import array
 from collections import defaultdict
 from pathlib import Path
-from statistics import median
+from statistics import fmean
 
 import psutil
 import uvloop
@@ -109,8 +109,8 @@ async def cpu_per_request(peers):
                         each * 1e3
                     )
     for case, by_router in milliseconds.items():
-        medians = (f"{name} {median(each):.1f}" for name, each in by_router.items())
-        print(f"CPU ms for {case}: {', '.join(medians)}")
+        means = (f"{name} {fmean(each):.1f}" for name, each in by_router.items())
+        print(f"CPU ms for {case}: {', '.join(means)}")
 
 
 async def open_streams():

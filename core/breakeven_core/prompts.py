@@ -48,13 +48,22 @@ class Prompter:
         self._segments = SegmentEncoder(
             self.tokenizer, f"{self._template.chat_template} {self._template.eos_token}"
         )
+        self._start = self._encode("", special=True)
+        self._adds_only_a_start = self._encode("a", special=True) == self._start + self._encode("a")
 
-    def completion(self, body: Body, *, max_tokens: int | None = None) -> Prompt:
-        """A text far over `max_tokens` is refused early. The exact check is the caller's."""
+    def completion(
+        self, body: Body, *, max_tokens: int | None = None, salt: str | None = None
+    ) -> Prompt:
+        """A text far over `max_tokens` is refused early. The exact check is the caller's.
+
+        With a `salt`, the turns of a conversation that the client has rendered are remembered.
+        """
         prompt = plain_prompt(body)
         if not isinstance(prompt, str):
             return Prompt(prompt)
         self._refuse_huge(prompt, max_tokens)
+        if salt is not None and self._adds_only_a_start and self._segments.has_turns(prompt):
+            return Prompt(self._start + self._segments.encode(prompt, salt))
         return Prompt(self._encode(prompt, special=True))
 
     def chat(

@@ -35,6 +35,9 @@ class SegmentEncoder:
         self._free_bytes = memory
         self._lock = threading.Lock()
 
+    def has_turns(self, text: str) -> bool:
+        return bool(self._marks and self._marks.search(text, 1))
+
     def encode(self, text: str, salt: str) -> Tokens:
         """Nothing is shared between salts, or timing would tell one tenant of another's text."""
         cuts = [match.start() for match in self._marks.finditer(text)] if self._marks else []

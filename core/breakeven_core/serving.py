@@ -73,6 +73,8 @@ async def read_body(request: web.Request) -> bytes:
     if (request.content_length or 0) > request.client_max_size:
         raise web.HTTPRequestEntityTooLarge(request.client_max_size, request.content_length or 0)
     try:
+        if request.content_length and "Content-Encoding" not in request.headers:
+            return await request.content.read()  # its size is known, and this copies it only once
         return await request.read()
     except web.RequestPayloadError:
         raise RequestError("the body does not match its length or encoding headers") from None

@@ -78,7 +78,6 @@ class Exchange:
 
     async def _forward(self, data: bytes, prompt: HashedPrompt) -> web.StreamResponse:
         route, failed = self._route, self._failed
-        payload = data + prompt.handoff()
         # None of the client's headers goes on: not its key, and not a handoff of its own.
         headers = {HANDOFF_HEADER: str(len(data)), REQUEST_ID_HEADER: self._id}
         deadline = time.monotonic() + route.wait_seconds
@@ -89,7 +88,7 @@ class Exchange:
             self._line.engine, self._line.predicted_tokens = link.url, booking.predicted_tokens
             relay = self._relay(link, booking, prompt)
             try:
-                return await relay.run(self._session, payload, headers)
+                return await relay.run(self._session, [data, prompt.handoff()], headers)
             except EngineFailure as caught:
                 failure = EngineFailure(caught.reason, str(caught))  # without its traceback
             finally:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 
 import aiohttp
 import msgspec
@@ -13,6 +13,7 @@ from breakeven_core.errors import RequestError
 from breakeven_core.protocol import RECEIPT_MARK, Receipt
 from breakeven_core.serving import server_sent_event
 from breakeven_router.link import EngineLink
+from breakeven_router.shortcut import Shortcut
 
 _EVENT_END = b"\n\n"
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -30,6 +31,12 @@ class EngineFailure(Exception):
     def for_client(self) -> RequestError:
         status = 504 if self.reason == "stalled" else 502
         return RequestError(f"the engine {self}", status=status, code=f"engine_{self.reason}")
+
+
+async def _sending(parts: list[bytes]) -> AsyncIterator[bytes]:
+    """Joining them would copy a large body, and keep the copy for as long as the reply takes."""
+    while parts:
+        yield parts.pop(0)
 
 
 class Relay:
@@ -53,17 +60,20 @@ class Relay:
         self._on_receipt = on_receipt
         self._heard_at = time.monotonic()
         self._writing = False
+        self._shortcut: Shortcut | None = None
         self._timer: asyncio.TimerHandle | None = None
 
     async def run(
-        self, session: aiohttp.ClientSession, payload: bytes, headers: Mapping[str, str]
+        self, session: aiohttp.ClientSession, parts: list[bytes], headers: Mapping[str, str]
     ) -> web.StreamResponse:
+        """The body is given in `parts`, which are taken out of the list as they are sent."""
         url = self._link.url + self._request.path
+        headers = {**headers, "Content-Length": str(sum(map(len, parts)))}
         try:
             async with asyncio.timeout(None) as timeout:
                 with self._watching(timeout):
                     async with session.post(
-                        url, data=payload, headers=headers, allow_redirects=False
+                        url, data=_sending(parts), headers=headers, allow_redirects=False
                     ) as upstream:
                         return await self._answer(upstream)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
@@ -90,7 +100,7 @@ class Relay:
         if upstream.status >= 500:
             raise EngineFailure("error", f"failed with status {upstream.status}")
         if upstream.status == 200 and upstream.content_type == "text/event-stream":
-            return await self._pass_stream(upstream.content)
+            return await self._pass_stream(upstream)
         body, _, receipt = (await upstream.read()).partition(RECEIPT_MARK)
         if upstream.status == 200:
             self._on_receipt(_decode_receipt(receipt), None)
@@ -103,10 +113,11 @@ class Relay:
             body=body, status=upstream.status, headers={**headers, **self._reply_headers}
         )
 
-    async def _pass_stream(self, content: aiohttp.StreamReader) -> web.StreamResponse:
+    async def _pass_stream(self, upstream: aiohttp.ClientResponse) -> web.StreamResponse:
         """Only whole events go out, so that an error can follow wherever the stream breaks."""
-        held = b""
-        while chunk := await content.readany():
+        held, content = b"", upstream.content
+        self._shortcut = shortcut = Shortcut(upstream, self._request)
+        while chunk := await (shortcut.read() if self.stream and not held else content.readany()):
             self._heard_at = time.monotonic()
             chunk = held + chunk
             if RECEIPT_MARK in chunk:
@@ -126,6 +137,8 @@ class Relay:
             self._first_byte_at = self._heard_at
             self.stream = web.StreamResponse(headers={**_STREAM_HEADERS, **self._reply_headers})
             self.stream.content_type = "text/event-stream"
+            if self._request.version < aiohttp.HttpVersion11:
+                self.stream.force_close()  # with no chunks, nothing else marks the end
             await self.stream.prepare(self._request)
         await (self.stream.write_eof(events) if last else self.stream.write(events))
         self._writing = False
@@ -152,6 +165,7 @@ class Relay:
     def _progressed_at(self) -> float:
         """A queued, preempted or unstreamed request is silent while its engine works on."""
         queued = self._link.replica.state.load.waiting and not self._writing
+        heard_at = max(self._heard_at, self._shortcut.heard_at if self._shortcut else 0)
         if self.stream is None or queued:
-            return max(self._heard_at, self._link.progressed_at)
-        return self._heard_at
+            return max(heard_at, self._link.progressed_at)
+        return heard_at

@@ -14,9 +14,9 @@ from breakeven_router.recording import TraceRecorder
 
 log = logging.getLogger(__name__)
 
-_CORE_SHARE = 0.05
+_CORE_SHARE = 0.01
 # Flaws show only between neighbouring requests, so a busy router looks at runs of them.
-_RUN_SECONDS = 1.0
+_RUN_SECONDS = 0.3
 _MOST_HELD_BODIES = 64
 _MOST_PENDING = 4096
 

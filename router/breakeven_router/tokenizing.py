@@ -4,6 +4,7 @@ import asyncio
 from array import array
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from typing import NamedTuple
 
 import msgspec
@@ -18,6 +19,9 @@ from breakeven_core.protocol import CacheLayout, EngineState, Handoff
 _LARGE_BODY_BYTES = 1 << 20
 _ordinary_lane = ThreadPoolExecutor(4, "tokenize")
 _large_lane = ThreadPoolExecutor(1, "tokenize-large")
+# Keys are remembered in runs, so that a conversation's earlier turns are not hashed again.
+_RUN_TOKENS = 1024
+_MOST_RUNS = 4096  # 20 MiB
 
 
 class _Chain(NamedTuple):
@@ -54,11 +58,21 @@ class HashedPrompt:
     def _chain(self, layout: CacheLayout) -> _Chain:
         scheme = layout.seed, layout.block_size
         if scheme not in self._chains:
-            root = root_digest(layout.seed, self.salt)
-            digests = block_digests(self.tokens, layout.block_size, root)
-            keys = array("Q", block_keys(digests))
-            self._chains[scheme] = _Chain(keys, digests[-1] if digests else root)
+            keys, parent = array("Q"), root_digest(layout.seed, self.salt)
+            length = max(_RUN_TOKENS // layout.block_size, 1) * layout.block_size
+            for start in range(0, len(self.tokens), length):
+                run = self.tokens[start : start + length].tobytes()
+                run_keys, parent = _hash_run(parent, run, layout.block_size)
+                keys += run_keys
+            self._chains[scheme] = _Chain(keys, parent)
         return self._chains[scheme]
+
+
+@lru_cache(_MOST_RUNS)
+def _hash_run(parent: bytes, tokens: bytes, block_size: int) -> _Chain:
+    """`parent` covers the salt, so tenants share no entry."""
+    digests = block_digests(as_tokens(tokens), block_size, parent)
+    return _Chain(array("Q", block_keys(digests)), digests[-1] if digests else parent)
 
 
 async def hash_request(
@@ -79,7 +93,7 @@ async def hash_request(
                 hybrid = any(layout.checkpoint_blocks for layout in layouts)
                 prompt = prompter.chat(body, resume_points=hybrid, max_tokens=max_tokens, salt=salt)
             else:
-                prompt = prompter.completion(body, max_tokens=max_tokens)
+                prompt = prompter.completion(body, max_tokens=max_tokens, salt=salt)
         except RequestError as error:
             if error.code == "context_length_exceeded":
                 raise

@@ -1,4 +1,5 @@
 import pytest
+from tokenizers import Tokenizer, processors
 from transformers import AutoTokenizer
 
 from breakeven_core.errors import ModelError, RequestError
@@ -113,3 +114,18 @@ def test_a_missing_or_broken_tokenizer_is_named(tmp_path):
     (byte_tokenizer(tmp_path) / "tokenizer.json").write_text("{")
     with pytest.raises(ModelError, match="cannot be loaded"):
         Prompter(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "added", ["$A", "<|im_end|> $A", "$A <|im_end|>", "<|im_end|> $A <|im_end|>"]
+)
+def test_a_conversation_sent_as_plain_text_has_the_ids_of_the_whole(prompter, tmp_path, added):
+    tokenizer = Tokenizer.from_str(prompter.tokenizer.to_str())
+    marks = [("<|im_end|>", tokenizer.token_to_id("<|im_end|>"))]
+    tokenizer.post_processor = processors.TemplateProcessing(added, special_tokens=marks)
+    prompter, text = Prompter(save_tokenizer(tokenizer, tmp_path)), ""
+    for turn in range(3):
+        text += f"<|im_start|>user\nturn {turn}<|im_end|>"
+        tokens = prompter.completion({"prompt": text}, salt="").tokens
+        assert list(tokens) == tokenizer.encode(text).ids
+    assert bool(prompter._segments._known) == added.endswith("$A")

@@ -1,0 +1,18 @@
+import pytest
+
+from breakeven_core.hashing import as_tokens, block_digests, block_keys, root_digest
+from breakeven_core.prompts import Prompt
+from breakeven_core.protocol import CacheLayout
+from breakeven_router.tokenizing import HashedPrompt
+
+
+@pytest.mark.parametrize("block_size", [16, 48, 1088])
+@pytest.mark.parametrize("salt", ["", "red"])
+def test_remembered_runs_give_the_keys_of_the_whole_prompt(block_size, salt):
+    layout, reply = CacheLayout("seed", block_size, 99), as_tokens([7] * 40)
+    for length in (0, 15, 1023, 1024, 1025, 2176, 5000, 2048):
+        tokens = as_tokens(range(length))
+        digests = block_digests(tokens + reply[:-1], block_size, root_digest("seed", salt))
+        hashed = HashedPrompt({}, Prompt(tokens), salt)
+        assert list(hashed.keys(layout)) == block_keys(digests)[: length // block_size]
+        assert list(hashed.keys_with_reply(layout, reply)) == block_keys(digests)
