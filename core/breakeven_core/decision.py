@@ -54,7 +54,7 @@ class Evidence:
     quiet_seconds: float = math.inf
     """Since the last request."""
     flowing_seconds: float = 0
-    """Since the traffic began, after its last pause of a window or more."""
+    """To the last request, from the first after a pause of a window or more."""
     taxes: Taxes | None = None
     missing: bool = False
     """Some of the traffic, or every engine, is out of sight."""

@@ -157,7 +157,7 @@ class Meter:
             window=self._recent.since(end - window),
             spans={span * window: self._recent.since(end - span * window) for span in _SPANS},
             quiet_seconds=now - end,
-            flowing_seconds=now - self._flowing_since,
+            flowing_seconds=end - self._flowing_since if end > -math.inf else 0,
             taxes=self.taxes,
             missing=missing,
             refilling=refilling,

@@ -206,6 +206,13 @@ async def test_an_idle_model_reports_the_same_status_for_ever(world):
     assert idle.hit_rate > 0.7
 
 
+async def test_a_burst_shorter_than_the_window_flips_nothing_in_the_pause_after_it(world):
+    await world.run(200)
+    await world.run(30, shared=0)
+    await world.run(200)
+    assert world.flips == []
+
+
 async def test_a_router_out_of_reach_holds_the_mode(world):
     world.routers[0].down = True
     await world.run(300, shared=0)
