@@ -252,7 +252,7 @@ class ControlLoop:
             enabled = self._status.enabled
         if enabled != decision.on:
             cause = "Paused" if fleet.paused else fleet.caching.mode
-            advice = f"Auto would turn it {_on_off(decision.on)}: {decision.message}"
+            advice = f"Auto would have it {_on_off(decision.on)}: {decision.message}"
             update = {"reason": cause, "message": f"caching stays {_on_off(enabled)}; {advice}"}
         if enabled != self._status.enabled:
             update["last_transition_time"] = self._clock.date()

@@ -142,6 +142,8 @@ class Balance:
             terms += f", prefill {self.prefill_share:.0%} of the work"
         if self.break_even_hit_rate > 1:
             return f"{hit_rate}, and no hit rate would repay the tax ({terms})"
+        if percent(self.break_even_hit_rate) == percent(0) and not self.pays:
+            return f"{hit_rate}, so caching gains nothing ({terms})"
         side = "above" if self.pays else "below"
         return (
             f"{hit_rate} is {side} the break-even of {percent(self.break_even_hit_rate)} ({terms})"
@@ -160,7 +162,10 @@ def break_even(tax: float, prefill_share: float) -> float:
 
 def percent(share: float) -> str:
     """Keeps the digits of a small tax."""
-    return f"{share:.2%}" if 0 < abs(share) < 0.00995 else f"{share:.1%}"
+    size = abs(share)
+    if not 5e-7 < size < 0.00995:
+        return f"{share:z.1%}"
+    return f"{share:.{2 if size >= 1e-4 else 3 if size >= 1e-5 else 4}%}"
 
 
 def decide(evidence: Evidence, previous: Decision, now: float, spec: CachingSpec) -> Decision:
@@ -180,9 +185,7 @@ def _judge(evidence: Evidence, on: bool, held: float, spec: CachingSpec) -> tupl
     latest = Balance(evidence.window, spec.objective, taxes.of(spec.objective))
     numbers = str(latest)
     if evidence.taxes is None:
-        numbers = (
-            f"hit rate {percent(latest.hit_rate)}, and the tax is measured while caching is on"
-        )
+        numbers = f"hit rate {percent(latest.hit_rate)} (no tax is known until caching has run)"
 
     if evidence.restart:
         history = Balance(evidence.restart.history, spec.objective, latest.tax)

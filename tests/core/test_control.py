@@ -148,6 +148,7 @@ async def test_a_fixed_mode_is_kept_and_says_what_auto_would_do(world, mode, sha
     enabled = mode == "Always"
     assert [engine.caching for engine in world.engines] == [enabled, enabled]
     assert (world.status.recommended, world.status.reason) == (not enabled, mode)
+    assert f"; Auto would have it {'off' if enabled else 'on'}: hit rate " in world.status.message
 
 
 async def test_a_paused_model_keeps_its_mode_until_it_is_resumed(world):

@@ -13,6 +13,7 @@ from breakeven_core.decision import (
     Taxes,
     break_even,
     decide,
+    percent,
 )
 from breakeven_core.ledger import Work
 from breakeven_core.resources import CachingSpec
@@ -81,6 +82,27 @@ def test_one_percent_of_hits_repays_a_small_tax():
 
 def test_no_hits_at_all_is_below_any_tax():
     assert not decide(seen(work(0), 0), ON, NOW, SPEC).on
+
+
+@pytest.mark.parametrize(
+    ("tax", "message"),
+    [
+        (0, "hit rate 0.0%, so caching gains nothing (tax 0.0%, "),
+        (0.00002, "hit rate 0.0% is below the break-even of 0.004% (tax 0.002%, "),
+    ],
+)
+def test_with_next_to_no_tax_the_message_does_not_put_zero_below_zero(tax, message):
+    assert decide(seen(work(0), tax), ON, NOW, SPEC).message.startswith(message)
+
+
+def test_a_small_share_keeps_a_digit_and_zero_has_no_sign():
+    shares = (0.091, 0.004, 0.0003, -0.00003, 0.000003, -1e-12)
+    assert " ".join(map(percent, shares)) == "9.1% 0.40% 0.03% -0.003% 0.0003% 0.0%"
+
+
+def test_an_unknown_tax_is_not_given_as_zero():
+    decision = decide(seen(work(0.5), taxes=None), ON, NOW, SPEC)
+    assert decision.message == "hit rate 50.0% (no tax is known until caching has run)"
 
 
 def test_the_objectives_can_disagree():
