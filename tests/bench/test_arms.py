@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from breakeven_bench.arms import intervals
-from breakeven_bench.arms.results import find, in_words
+from breakeven_bench.arms.report import _headline
+from breakeven_bench.arms.results import Findings, find, in_words
 from breakeven_bench.arms.rounds import run_rounds
 from breakeven_bench.arms.subjects import ServerPair
 from breakeven_bench.arms.workload import Shape, Workload, traced_shapes
@@ -50,10 +51,46 @@ def test_a_machine_that_slows_down_steadily_adds_no_tax():
     assert intervals.effect(times, 0.8).tax.value == pytest.approx(0.1, abs=1e-4)
 
 
+def result_of(times, hit_rate):
+    effect = intervals.effect(times, hit_rate)
+    return BenchResult(concurrency=1, hit_rate=hit_rate, throughput=effect, ttft=effect)
+
+
 def test_it_says_when_noise_hides_the_tax():
-    effect = intervals.effect(timed(np.random.default_rng(0), tax=0.003, noise=0.03), 0.8)
-    assert effect.verdict == "TaxWithinNoise"
-    assert in_words(effect).startswith("noise hides the tax, which is below ")
+    result = result_of(timed(np.random.default_rng(0), tax=0.003, noise=0.03), 0.8)
+    assert result.throughput.verdict == "TaxWithinNoise"
+    assert in_words(result).startswith("noise hides the tax, which is below ")
+
+
+@pytest.mark.parametrize(
+    ("hit_rate", "with_reuse", "ending"),
+    [
+        (0.8, (0.55, 0.55, 0.55), "caching pays above a hit rate of 14.5%"),
+        (0.8, (1.09, 1.09, 1.09), "no hit rate repays it"),
+        (0.8, (1.2, 1.2, 1.2), "no hit rate repays it"),
+        (0.8, (0.8, 1.1, 1.4), "noise hides whether hits repay it; more rounds would tell"),
+        (0.8, (0.9, 1.1, 1.4), "noise hides whether hits repay it; more rounds would tell"),
+        (0, (0.55, 0.55, 0.55), "no reply reported a hit, so the break-even is unknown"),
+    ],
+)
+def test_it_rules_out_a_gain_only_when_it_has_measured_that(hit_rate, with_reuse, ending):
+    times = [{"A": 1, "B": 1.1, "C": seconds, "control": 1} for seconds in with_reuse]
+    assert in_words(result_of(times, hit_rate)).endswith(ending)
+
+
+def test_the_headline_gives_no_break_even_above_every_hit_rate():
+    times = [{"A": 1, "B": on, "C": 0.99 * on, "control": 1} for on in (0.9, 1, 1.1)]
+    unused = dict.fromkeys(("trace", "engine", "cost", "layout"))
+    findings = Findings(
+        **unused,
+        device="",
+        message="",
+        model="m",
+        settings=BenchSettings(),
+        results=[result_of(times, 0.8)],
+        details=[],
+    )
+    assert _headline(findings).values["Break-even hit rate"] == "-"
 
 
 def test_a_difference_between_the_off_arms_is_not_called_a_tax():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+from breakeven_bench.arms.intervals import upper
 from breakeven_bench.arms.results import ArmFigures, Checks, Findings
 from breakeven_bench.report import Axis, Block, Figures, LineChart, Point, Report, Series, Table
 from breakeven_core.benchmark import Effect, Interval
@@ -38,6 +39,8 @@ def _headline(findings: Findings) -> Figures:
     busiest = findings.results[-1]
     effect, needed = busiest.throughput, busiest.throughput.break_even_hit_rate
     hidden = effect.verdict == "TaxWithinNoise"
+    if needed and (upper(needed) if hidden else needed.value) >= 1:
+        needed = None  # no hit rate is over 100%, and the message says what that means
 
     def figure(interval: Interval | None) -> str:
         if hidden:
@@ -86,7 +89,11 @@ def _effects(findings: Findings) -> Table:
     ]
     note = "95% intervals. The benefit is at arm C's hit rate."
     if not any(result.hit_rate for result in findings.results):
-        note += " No reply reported a hit; vLLM needs --enable-prompt-tokens-details for that."
+        note += " No reply reported a hit"
+        if findings.engine:
+            note += f": that takes {findings.engine.attention_block_tokens} shared tokens or more."
+        else:
+            note += "; vLLM needs --enable-prompt-tokens-details for that."
     columns = ["Objective", "Streams", "Tax", "Benefit", "Break-even hit rate", "Verdict"]
     return Table("Results", columns, rows, note, text_columns=(0, 5))
 

@@ -7,7 +7,7 @@ import msgspec
 
 from breakeven_bench.arms import intervals
 from breakeven_bench.arms.rounds import ARMS, Round, Run
-from breakeven_core.benchmark import BenchResult, BenchSettings, BenchSummary, Effect, Interval
+from breakeven_core.benchmark import BenchResult, BenchSettings, BenchSummary, Interval
 from breakeven_core.decision import Balance, percent
 from breakeven_core.ledger import Work, price
 from breakeven_core.protocol import EngineCounters, EngineState
@@ -78,7 +78,7 @@ def find(
     busiest = max(results, key=lambda result: result.concurrency)
     return Findings(
         device=state.device if state else "unknown",
-        message=f"At concurrency {busiest.concurrency}, {in_words(busiest.throughput)}.",
+        message=f"At concurrency {busiest.concurrency}, {in_words(busiest)}.",
         results=results,
         model=model,
         settings=settings,
@@ -92,7 +92,8 @@ def find(
     )
 
 
-def in_words(effect: Effect) -> str:
+def in_words(result: BenchResult) -> str:
+    effect = result.throughput
     tax, needed = effect.tax, effect.break_even_hit_rate
     if effect.verdict == "ControlFailed":
         return "something other than caching moved the times: run it again on a quiet machine"
@@ -104,6 +105,10 @@ def in_words(effect: Effect) -> str:
     words = f"the tax is {percent(tax.value)}"
     if needed and needed.value < 1:
         return f"{words}, and caching pays above a hit rate of {percent(needed.value)}"
+    if not result.hit_rate:
+        return f"{words}, but no reply reported a hit, so the break-even is unknown"
+    if (needed.low < 1) if needed else (intervals.upper(effect.benefit) > 0):
+        return f"{words}, and noise hides whether hits repay it; more rounds would tell"
     return f"{words}, and no hit rate repays it"
 
 
