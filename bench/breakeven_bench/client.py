@@ -9,6 +9,7 @@ import aiohttp
 import msgspec
 
 from breakeven_core.protocol import ENGINE_HEADER
+from breakeven_core.urls import api_root
 
 Message = Mapping[str, str]
 
@@ -89,8 +90,7 @@ class Client:
     """`async with Client(url, model) as client`. The URL may end in `/v1` or not."""
 
     def __init__(self, url: str, model: str, api_key: str | None = None) -> None:
-        url = url if "://" in url else f"http://{url}"
-        self._url = url.rstrip("/").removesuffix("/v1") + "/v1"
+        self._url = api_root(url) + "/v1"
         self._model = model
         self._headers = {"Content-Type": "application/json"}
         if api_key:

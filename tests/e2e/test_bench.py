@@ -1,5 +1,6 @@
 """`breakeven bench` on a real engine with a tiny model."""
 
+import asyncio
 import json
 import subprocess
 from statistics import median
@@ -9,6 +10,7 @@ import pytest
 
 from breakeven_core.benchmark import BenchSettings, BenchSummary
 from tests.support.models import tiny_model
+from tests.support.scripted_engine import ScriptedEngine
 from tests.support.up import BREAKEVEN, breakeven, manifest
 
 PLANTED_SECONDS = 0.4
@@ -68,6 +70,7 @@ def test_it_prints_tables_and_writes_a_report_and_a_summary_for_a_hybrid(tmp_pat
         (["--rounds", 1], "--rounds 1: Input should be greater than or equal to 3"),
         (["--shared-tokens", 1024], "must be less than --prompt-tokens 1024"),
         (["--on-url", "http://127.0.0.1:1"], "give --file, or else"),
+        (["--cache-tokens", 4096], "give --file, or else"),
         (["--report", "no-such-folder/report.html"], "cannot write the report"),
     ],
 )
@@ -77,6 +80,23 @@ def test_bad_flags_are_refused_before_anything_starts(tmp_path, flags, message):
     assert result.returncode == 1
     assert result.stderr.startswith("error: ")
     assert message in result.stderr
+
+
+def test_one_server_given_twice_is_refused():
+    urls = ["--off-url", "127.0.0.1:1", "--on-url", "http://127.0.0.1:1/v1"]
+    result = breakeven("bench", *urls, "--model", "m", "--cache-tokens", 0)
+    assert result.stderr.startswith("error: --off-url and --on-url are one server")
+
+
+async def test_two_servers_are_compared_with_a_key_that_ends_in_a_newline():
+    flags = BenchSettings(prompt_tokens=128, output_tokens=2, concurrency=[1], rounds=3).as_flags()
+    async with ScriptedEngine(caching=False, token="key") as off, ScriptedEngine(token="key") as on:
+        flags += ["--off-url", off.url, "--on-url", on.url, "--model=m", "--cache-tokens=256"]
+        result = await asyncio.to_thread(
+            breakeven, "bench", "--json", *flags, BREAKEVEN_API_KEY="key\n"
+        )
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["results"][0]["hitRate"] == 0.875
 
 
 def test_an_engine_that_dies_in_the_middle_is_named_as_the_cause(tmp_path):

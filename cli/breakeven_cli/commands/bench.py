@@ -34,6 +34,7 @@ from breakeven_core.manifest import read_models
 from breakeven_core.prompts import Prompter
 from breakeven_core.protocol import API_KEY_VARIABLE
 from breakeven_core.resources import ServedModel
+from breakeven_core.urls import api_root
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ def run(
     for path in filter(None, (report, summary)):
         check_writable(path)
     shapes = [] if trace else [synthetic_shape(settings)]
-    if file and not (off_url or on_url):
+    if file and not (off_url or on_url) and cache_tokens is None:
         served = _chosen(file, model)
         model, folder = served.metadata.name, model_folder(served.spec.model, served.spec.revision)
         if trace:
@@ -75,6 +76,8 @@ def run(
         workload = Workload(shapes, _token_ids(folder))
         subject = _own_engine(served)
     elif not file and off_url and on_url and model and cache_tokens is not None:
+        if api_root(off_url) == api_root(on_url):
+            raise ConfigError("--off-url and --on-url are one server, which would show no tax")
         workload = Workload(traced_shapes(Trace([trace])) if trace else shapes)
         subject = _server_pair(off_url, on_url, model, workload, cache_tokens)
     else:
@@ -174,7 +177,7 @@ async def _is_ready(admin: httpx.AsyncClient, url: str) -> bool:
 async def _server_pair(
     off_url: str, on_url: str, model: str, workload: Workload, cache_tokens: int
 ) -> AsyncIterator[Subject]:
-    key = os.environ.get(API_KEY_VARIABLE)
+    key = os.environ.get(API_KEY_VARIABLE, "").strip()
     async with Client(off_url, model, key) as off, Client(on_url, model, key) as on:
         if cache_tokens:
             log.info("filling the cache with %d tokens", cache_tokens)

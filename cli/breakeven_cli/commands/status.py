@@ -17,6 +17,7 @@ from breakeven_core.diagnosis import Misses
 from breakeven_core.errors import ConfigError
 from breakeven_core.protocol import API_KEY_VARIABLE
 from breakeven_core.resources import GROUP, ServedModelStatus
+from breakeven_core.urls import api_root
 
 _STATUSES = TypeAdapter(dict[str, ServedModelStatus])
 
@@ -49,7 +50,7 @@ def run(
 
 
 def _from_server(url: str) -> Any:
-    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    base = api_root(url)
     key = os.environ.get(API_KEY_VARIABLE, "").strip()
     headers = {b"Authorization": f"Bearer {key}".encode()} if key else {}
     try:
