@@ -44,6 +44,8 @@ def read_models(path: Path) -> list[ServedModel]:
     if not models:
         raise ConfigError(f"{path} has no document with `kind: ServedModel`")
     names = [name for model in models for name in model.names]
+    if "" in names:
+        raise ConfigError(f"{path}: metadata.name is empty: clients put it in `model`")
     if repeated := next((name for name in names if names.count(name) > 1), None):
         raise ConfigError(f"{path}: two ServedModels are served as {repeated!r}: rename one")
     return models
@@ -53,7 +55,10 @@ def _documents(path: Path, data: bytes) -> Iterator[tuple[yaml.Node, dict[str, A
     loader = yaml.SafeLoader(data)
     while loader.check_node() and (node := loader.get_node()):
         _check_keys(path, node)
-        document = loader.construct_document(node)
+        try:
+            document = loader.construct_document(node)
+        except (AttributeError, LookupError):  # how PyYAML fails on `!!bool maybe`
+            raise ConfigError(f"{path}: not valid YAML: a value does not fit its !! tag") from None
         if isinstance(document, dict) and isinstance(document.get("items"), list):
             items = enumerate(document["items"])  # as `kubectl get -o yaml` prints them
             found = [(_node_at(node, ("items", number))[0], item) for number, item in items]
@@ -103,7 +108,7 @@ def _validated(path: Path, node: yaml.Node, document: dict[str, Any]) -> ServedM
         # As in a cluster, only the camelCase spelling counts.
         return ServedModel.model_validate(_without_nulls(document), by_name=False)
     except ValidationError as error:
-        problems = error.errors()
+        problems = list(_once_per_quantity(error.errors()))
     # A misspelt field is also missing, which need not be said.
     misspelt = {
         (*problem["loc"][:-1], _nearest_field(problem["loc"]))
@@ -113,6 +118,18 @@ def _validated(path: Path, node: yaml.Node, document: dict[str, Any]) -> ServedM
     problems = [p for p in problems if p["type"] != "missing" or p["loc"] not in misspelt]
     lines = [f"{path} line {_node_at(node, p['loc'])[1]}: {_explain(p)}" for p in problems]
     raise ConfigError("\n       ".join(lines[:_MAX_PROBLEMS]))
+
+
+def _once_per_quantity(problems: Sequence[ErrorDetails]) -> Iterator[ErrorDetails]:
+    """A quantity may be a whole number or text, and pydantic reports it as each."""
+    for problem in problems:
+        kind = problem["loc"][-1] if "resources" in problem["loc"][:-3] else None
+        if kind == "constrained-str":
+            problem["loc"] = problem["loc"][:-1]
+            problem["msg"] = "should be a quantity such as 2, 500m or 8Gi"
+            problem["type"] = "quantity"
+        if kind != "int":
+            yield problem
 
 
 def _without_nulls(value: Any) -> Any:

@@ -80,6 +80,11 @@ def test_every_document_is_a_model(read):
         ("org/model", "!!python/object/apply:os.getpid []", "line 6: not valid YAML"),
         ("kind: ", "kind:\xa0", "replace the file's non-breaking spaces"),
         ("org/model", "2027-13-01", "not valid YAML"),
+        ("org/model", "!!bool maybe", "a value does not fit its !! tag"),
+        ("org/model", "!!timestamp soon", "a value does not fit its !! tag"),
+        ("name: chat", "name: ''", "metadata.name is empty"),
+        ("replicas: 2", "resources: {limits: {cpu: 0.5}}", "cpu is 0.5: should be a quantity"),
+        ("replicas: 2", "resources: {limits: {memory: 8GB}}", "is '8GB': should be a quantity"),
     ],
 )
 def test_a_mistake_gets_one_message_with_its_line_and_fix(read, old, new, message):
