@@ -116,16 +116,19 @@ class ControlLoop:
         self._problems: dict[str, str] = {}
         self._calls: dict[str, asyncio.Task[None]] = {}
         self._woken = asyncio.Event()
+        self._next_step_done = asyncio.Event()
 
     async def run(self) -> None:
         """Steps until cancelled."""
         try:
             while True:
                 self._woken.clear()
+                done, self._next_step_done = self._next_step_done, asyncio.Event()
                 try:
                     await self.step()
                 except Exception:
                     log.exception("%s: a step of the control loop failed", self._fleet.name)
+                done.set()
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(min(max(self._meter.window / 10, 0.25), 5)):
                         await self._woken.wait()
@@ -136,6 +139,11 @@ class ControlLoop:
     def wake(self) -> None:
         """Steps at once, because the spec or the fleet has changed."""
         self._woken.set()
+
+    async def refresh(self) -> None:
+        """Waits for a step of `run` that begins after this call. Callers share that step."""
+        self.wake()
+        await self._next_step_done.wait()
 
     async def step(self) -> Report:
         fleet = self._fleet = self._backend.fleet()

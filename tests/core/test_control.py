@@ -257,6 +257,16 @@ async def test_peers_that_hang_or_talk_nonsense_do_not_hold_up_the_others(world,
     assert len(asked) == 1  # every step went ahead while that one call was open
 
 
+async def test_a_refresh_counts_a_request_that_came_after_the_last_step(world):
+    running = asyncio.create_task(world.loop.run())
+    await world.loop.refresh()
+    assert world.status.hit_rate is None
+    world.routers[0].log.add(protocol.ServedRequest(8, 1, 0, b"", (), "", 0, 0, 0))
+    await asyncio.gather(world.loop.refresh(), world.loop.refresh())
+    assert world.status.hit_rate == 0
+    running.cancel()
+
+
 async def test_the_loop_outlives_a_backend_that_fails_and_steps_when_woken(world):
     reports = asyncio.Queue()
 

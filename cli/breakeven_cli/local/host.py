@@ -33,6 +33,7 @@ Result = TypeVar("Result")
 STATUS_PATH = "/status"
 _DRAIN_SECONDS = 60
 _POLL_SECONDS = 0.1
+_REFRESH_SECONDS = 3
 
 
 class Host:
@@ -131,6 +132,9 @@ class Host:
 
     async def _status(self, request: web.Request) -> web.Response:
         self._keys.tenant(request)
+        with contextlib.suppress(TimeoutError):  # the loops have stopped if it is draining
+            async with asyncio.timeout(_REFRESH_SECONDS):
+                await asyncio.gather(*(loop.refresh() for loop in self._loops))
         statuses = {
             backend.model.metadata.name: backend.status().model_dump(mode="json", exclude_none=True)
             for backend in self.backends
