@@ -1,4 +1,4 @@
-# A gated model on two GPUs, as a team would run it. First:
+# A gated model on two engines with a GPU each, as a team would run it. First:
 #   kubectl create secret generic hub --from-literal=token=hf_...
 apiVersion: v1
 kind: PersistentVolumeClaim

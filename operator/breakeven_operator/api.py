@@ -6,6 +6,7 @@ Objects stay plain JSON: the client's typed models are slow, and drop fields tha
 import json
 import os
 from collections.abc import AsyncIterator
+from pathlib import Path
 from urllib.parse import urlencode
 
 import aiohttp
@@ -42,9 +43,9 @@ class Api:
         self._certificates: tuple[str | None, ...] = ()
 
     async def log_in(self) -> None:
-        """Reads the kubeconfig, or in a pod its service account. Call again for fresh tokens."""
+        """Reads the kubeconfig, or else the pod's service account. Call again for fresh tokens."""
         try:
-            if "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ:
+            if "KUBERNETES_SERVICE_HOST" in os.environ and not _has_kubeconfig():
                 config.load_incluster_config(self.credentials)
             else:
                 await config.load_kube_config(client_configuration=self.credentials)
@@ -125,6 +126,11 @@ class Api:
         if response.status >= 400:
             raise ApiError(response.status, _message_in(data))
         return msgspec.json.decode(data, type=Object)
+
+
+def _has_kubeconfig() -> bool:
+    """It wins over a pod's service account, as for kubectl: people also work inside pods."""
+    return "KUBECONFIG" in os.environ or Path(config.KUBE_CONFIG_DEFAULT_LOCATION).exists()
 
 
 def _message_in(reply: bytes) -> str:
