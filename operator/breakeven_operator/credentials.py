@@ -39,9 +39,10 @@ class Credentials:
         """A token that has gone is put back as it was, since the pods still hold it."""
         secret = await self._read(TOKEN_SECRET)
         stored = base64.b64decode(_entries(secret).get(TOKEN_ENTRY, ""))
-        if re.fullmatch(rb"[!-~]+", stored):  # anything else cannot go in a header
-            self.token = stored.decode()
-        self.token = self.token or secrets.token_urlsafe(32)
+        if re.fullmatch(rb"[!-~]+", stored.strip()):  # anything else cannot go in a header
+            self.token = stored.strip().decode()
+        elif stored or not self.token:  # whoever overwrote a token does not want it back
+            self.token = secrets.token_urlsafe(32)
         missing = {} if stored == self.token.encode() else {TOKEN_ENTRY: self.token}
         await self._complete(TOKEN_SECRET, secret, missing)
 

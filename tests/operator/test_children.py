@@ -207,6 +207,19 @@ def test_keys_are_the_users_to_add_and_rotate(cluster, model):
     assert model.lifetimes() == pods
 
 
+def test_a_rotated_token_loses_its_newline_and_the_old_one_never_comes_back(cluster, model):
+    def stored_after(token, window):
+        secret = {"stringData": {"token": token}}
+        cluster.patch(SECRET.path(model.namespace, "llama-engine-token"), secret)
+        model.apply(caching={"window": window}).settle()
+        return cluster.secret(model.namespace, "llama-engine-token")["token"]
+
+    model.apply().settle()
+
+    assert stored_after("from-a-file\n", "1m") == "from-a-file"
+    assert stored_after("no header takes thïs", "2m") not in ("from-a-file", "no header takes thïs")
+
+
 def test_an_existing_secret_of_keys_is_used_and_its_absence_reported(cluster, model):
     model.apply(apiKeysSecret="ours")
     assert "Secret ours" in model.wait_for("Ready", "KeysMissing")["message"]
