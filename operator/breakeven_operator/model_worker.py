@@ -145,17 +145,18 @@ class ModelWorker(Worker):
                 DEPLOYMENT, owner.namespace, owner.child_name(component)
             )
             deployment = found if found and owner.owns(found) else None
-            return Workload(component, replicas, deployment, self._pods(component))
+            ended = self._pods(component, ended=True)
+            return Workload(component, replicas, deployment, self._pods(component), ended)
 
         spec = self._model.spec
         return workload("engine", spec.replicas), workload("router", spec.router.replicas)
 
-    def _pods(self, component: str) -> list[Object]:
+    def _pods(self, component: str, *, ended: bool = False) -> list[Object]:
         return [
             pod
             for pod in self._context.cache.pods(self.owner)
             if pod["metadata"]["labels"].get(COMPONENT_LABEL) == component
-            and pod["status"].get("phase") not in ("Failed", "Succeeded")
+            and (pod["status"].get("phase") in ("Failed", "Succeeded")) == ended
         ]
 
 

@@ -8,7 +8,8 @@ from breakeven_operator.workloads import is_leaving
 
 _MAX_MESSAGE = 1000
 # A pod that was killed and came back looks healthy, but will be killed again.
-_OOM_SHOWN_FOR = timedelta(minutes=10)
+_KILL_SHOWN_FOR = timedelta(minutes=10)
+_START_MINUTES = 10  # enough to pull the engine's image
 _PULL_FAILURES = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}
 _CREATION_FAILURES = {"CreateContainerConfigError", "CreateContainerError", "RunContainerError"}
 
@@ -29,10 +30,40 @@ def pod_problem(pod: Object, now: datetime) -> Problem | None:
     if unscheduled and unscheduled.get("reason") != "SchedulingGated":  # a queue holds it back
         return Problem("Unschedulable", f"{who} fits no node: {unscheduled.get('message')}")
     status = pod["status"]
-    for container in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
+    # Sidecars come last: they are stopped when the main container ends, and are not the cause.
+    containers = status.get("containerStatuses", []) + status.get("initContainerStatuses", [])
+    for container in containers:
         if problem := _container_problem(who, container, now):
             return problem
+    # A volume that cannot be attached leaves no trace in the pod's status, only an Event.
+    scheduled = condition_of(pod, "PodScheduled")
+    if (
+        scheduled
+        and status["phase"] == "Pending"
+        and all("waiting" in container.get("state", {}) for container in containers)
+        and _age(scheduled.get("lastTransitionTime"), now) > timedelta(minutes=_START_MINUTES)
+    ):
+        return Problem(
+            "NotStarted",
+            f"{who} has waited over {_START_MINUTES} minutes for a volume, its network or its "
+            "image: `kubectl describe pod` says which",
+        )
     return None
+
+
+def eviction_problem(pod: Object, now: datetime) -> Problem | None:
+    """For a pod that has failed. Its replacement looks healthy until the same happens to it."""
+    status = pod["status"]
+    times = [each.get("lastTransitionTime") for each in status.get("conditions", [])]
+    last_change = max(filter(None, [*times, status.get("startTime")]), default=None)
+    if is_leaving(pod) or "reason" not in status or _age(last_change, now) > _KILL_SHOWN_FOR:
+        return None
+    cause = status.get("message") or status["reason"]
+    return Problem("Evicted", f"pod {pod['metadata']['name']} was ended by its node: {cause}")
+
+
+def _age(time: str | None, now: datetime) -> timedelta:
+    return now - datetime.fromisoformat(time) if time else timedelta()
 
 
 def _container_problem(who: str, container: Object, now: datetime) -> Problem | None:
@@ -46,10 +77,7 @@ def _container_problem(who: str, container: Object, now: datetime) -> Problem | 
     if not ended:
         return None
     if ended.get("reason") == "OOMKilled":
-        if (
-            container["ready"]
-            and now - datetime.fromisoformat(ended["finishedAt"]) > _OOM_SHOWN_FOR
-        ):
+        if container["ready"] and _age(ended["finishedAt"], now) > _KILL_SHOWN_FOR:
             return None
         advice = "raise its memory limit"
         return Problem("OutOfMemory", f"{who} was killed for running out of memory: {advice}")

@@ -13,7 +13,7 @@ from breakeven_core.resources import (
 )
 from breakeven_operator.kinds import SERVED_MODEL, Owner
 from breakeven_operator.pods import PORT, keys_secret_name
-from breakeven_operator.problems import Problem, pod_problem
+from breakeven_operator.problems import Problem, eviction_problem, pod_problem
 from breakeven_operator.workloads import Workload, is_leaving, is_ready, url_of
 
 KEPT_TOGGLES = 10
@@ -97,6 +97,8 @@ def _problems(
         if failure := workload.creation_failure:
             yield Problem("PodsRefused", f"{workload.component} pods are refused: {failure}")
         yield from filter(None, (pod_problem(pod, now) for pod in workload.pods))
+        if workload.ready < workload.replicas:
+            yield from filter(None, (eviction_problem(pod, now) for pod in workload.ended_pods))
     for workload in workloads:
         for pod in filter(is_ready, workload.pods):
             if cause := unreachable.get(url_of(pod) or ""):

@@ -39,6 +39,7 @@ class Workload:
     deployment: Object | None
     pods: list[Object]
     """Those that have not ended."""
+    ended_pods: list[Object]
 
     @property
     def ready(self) -> int:

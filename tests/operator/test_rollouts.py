@@ -2,7 +2,7 @@
 
 import pytest
 
-from breakeven_operator.kinds import DEPLOYMENT, POD
+from breakeven_operator.kinds import DEPLOYMENT, POD, condition_of
 from tests.support.kubernetes.pretend_node import minutes_ago
 from tests.support.kubernetes.processes import eventually
 
@@ -132,6 +132,35 @@ def test_a_drain_takes_one_engine_at_a_time_but_is_not_blocked_for_good(cluster,
         return evict(second)
 
     eventually(evict_much_later)
+
+
+def test_a_pod_whose_volume_never_attaches_degrades_the_model_so_a_drain_can_end(model, node):
+    model.apply().settle()
+    node.starts_pods = False
+    model.apply(replicas=2)
+
+    def is_waiting(pod):
+        return pod["status"]["phase"] == "Pending" and condition_of(pod, "PodScheduled")
+
+    [pod] = eventually(lambda: list(filter(is_waiting, model.pods("engine"))))
+    scheduled = {"type": "PodScheduled", "status": "True", "lastTransitionTime": minutes_ago(11)}
+    path = POD.path(node.name, pod["metadata"]["name"])
+    model.cluster.patch(f"{path}/status", {"status": {"conditions": [scheduled]}})
+
+    model.wait_for("Degraded", "NotStarted", saying=pod["metadata"]["name"])
+
+
+def test_an_eviction_is_reported_until_the_replacement_is_ready(model, node):
+    [pod] = model.apply().settle().pods("engine")
+    node.starts_pods = False
+    cause = "The node was low on resource: ephemeral-storage."
+
+    evicted = {"status": {"phase": "Failed", "reason": "Evicted", "message": cause}}
+    model.cluster.patch(f"{POD.path(node.name, pod['metadata']['name'])}/status", evicted)
+
+    model.wait_for("Ready", "Evicted", saying=cause)
+    node.starts_pods = True
+    model.wait_for("Degraded", "Healthy")
 
 
 def test_a_new_engine_token_replaces_every_pod(cluster, model):
