@@ -49,9 +49,17 @@ def job(benchmark: CacheBenchmark, model: ServedModel, installation: pods.Instal
     spec = {
         "backoffLimit": 0,
         "activeDeadlineSeconds": max(math.ceil(duration_seconds(benchmark.spec.deadline)), 1),
-        "template": merged(merged(template, mount), run),
+        "template": _ending_with_the_engine(merged(merged(template, mount), run)),
     }
     return JOB.new(owner.child_metadata(JOB_SUFFIX, "benchmark"), spec=spec)
+
+
+def _ending_with_the_engine(template: Object) -> Object:
+    """Other containers become sidecars, or they would hold the GPU until the deadline."""
+    engine, *others = sorted(template["spec"]["containers"], key=lambda c: c["name"] != "engine")
+    sidecars = [{**container, "restartPolicy": "Always"} for container in others]
+    pod = merged(template["spec"], {"initContainers": sidecars} if sidecars else {})
+    return {**template, "spec": {**pod, "containers": [engine]}}
 
 
 def waiting(benchmark: CacheBenchmark, problem: Problem, now: datetime) -> CacheBenchmarkStatus:
@@ -66,7 +74,7 @@ def progress(
         ended = _engine_state(pod).get("terminated")
         if ended and ended["exitCode"] == 0:
             return _result(benchmark, ended.get("message", ""), now)
-        if ended and problem:
+        if problem and (ended or pod["status"].get("phase") == "Failed"):
             return _status(benchmark, "Failed", problem.reason, problem.message, now)
         if problem:
             return waiting(benchmark, problem, now)
@@ -87,7 +95,7 @@ def progress(
 
 
 def _was_stuck(benchmark: CacheBenchmark) -> bool:
-    causes = ("Unschedulable", "ImagePullFailed", "StartFailed")
+    causes = ("Unschedulable", "ImagePullFailed", "StartFailed", "NotStarted")
     return any(condition.reason in causes for condition in benchmark.status.conditions)
 
 

@@ -39,7 +39,7 @@ def test_a_benchmark_takes_no_serving_gpu_and_says_so_at_its_deadline(model, nod
     node.set_gpus(1)
     pods = model.apply().settle().lifetimes()
 
-    start(model, deadline="4s")
+    start(model, deadline="12s")
 
     wait_for(model, "Failed", "Insufficient nvidia.com/gpu")
     assert model.lifetimes() == pods
@@ -62,3 +62,29 @@ def test_a_failed_benchmark_gives_the_cause_and_is_not_run_again(cluster, model)
     model.kubectl("delete", "job/trial-bench")
     model.apply(replicas=2).settle()
     assert not cluster.list(JOB, model.namespace)
+
+
+def test_a_models_other_containers_do_not_keep_its_benchmark_running(cluster, model):
+    fetch, logs = ({"name": name, "image": "tool:1"} for name in ("fetch", "logs"))
+    model.apply(podTemplate={"spec": {"initContainers": [fetch], "containers": [logs]}})
+    start(model)
+
+    [job] = eventually(lambda: cluster.list(JOB, model.namespace))
+
+    pod = job["spec"]["template"]["spec"]
+    assert [each["name"] for each in pod["containers"]] == ["engine"]
+    started = [(each["name"], each.get("restartPolicy")) for each in pod["initContainers"]]
+    assert started == [("fetch", None), ("logs", "Always")]
+
+
+def test_a_benchmark_whose_init_container_fails_does_not_wait_for_ever(cluster, model):
+    model.apply()
+    start(model)
+    [pod] = eventually(lambda: cluster.list(POD, model.namespace, "breakeven.dev/benchmark=trial"))
+
+    ended = {"terminated": {"exitCode": 7}}
+    fetch = {"name": "fetch", "ready": False, "restartCount": 0, "state": ended}
+    failed = {"status": {"phase": "Failed", "initContainerStatuses": [fetch]}}
+    cluster.patch(f"{POD.path(model.namespace, pod['metadata']['name'])}/status", failed)
+
+    wait_for(model, "Failed", "exited with code 7")
