@@ -52,7 +52,11 @@ class ServedModelSpec(PodSettings):
             (
                 "!self.hub.offline || has(self.modelVolume) || self.model.startsWith('/')",
                 "hub.offline needs a modelVolume that holds the model",
-            )
+            ),
+            (
+                "duration(self.startupTimeout) > duration('0s')",
+                "startupTimeout must be above 0s, or no engine could ever load",
+            ),
         )
     )
 

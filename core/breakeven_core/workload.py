@@ -49,6 +49,16 @@ class Resources(Schema):
 class Toleration(Schema):
     """A node taint that pods put up with."""
 
+    model_config = ConfigDict(
+        json_schema_extra=admitted_if(
+            (
+                "has(self.operator) && self.operator == 'Exists' ? "
+                "!has(self.value) || self.value == '' : has(self.key) && self.key != ''",
+                "a toleration needs a key, or operator Exists and no value",
+            )
+        )
+    )
+
     key: str | None = None
     """The taint's key. With none, and `Exists`, every taint matches."""
     operator: Literal["Equal", "Exists"] | None = None

@@ -145,6 +145,10 @@ spec:
                       type: integer
                       description: How long a pod stays on a node after a `NoExecute` taint appears.
                   type: object
+                  x-kubernetes-validations: &id004
+                  - message: a toleration needs a key, or operator Exists and no value
+                    rule: 'has(self.operator) && self.operator == ''Exists'' ? !has(self.value) || self.value
+                      == '''' : has(self.key) && self.key != '''''
                 maxItems: 64
                 type: array
               podTemplate:
@@ -372,6 +376,7 @@ spec:
                           type: integer
                           description: How long a pod stays on a node after a `NoExecute` taint appears.
                       type: object
+                      x-kubernetes-validations: *id004
                     maxItems: 64
                     type: array
                   podTemplate:
@@ -496,6 +501,8 @@ spec:
             x-kubernetes-validations:
             - message: hub.offline needs a modelVolume that holds the model
               rule: '!self.hub.offline || has(self.modelVolume) || self.model.startsWith(''/'')'
+            - message: startupTimeout must be above 0s, or no engine could ever load
+              rule: duration(self.startupTimeout) > duration('0s')
           status:
             description: What Breakeven last saw.
             properties:
