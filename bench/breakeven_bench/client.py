@@ -121,6 +121,8 @@ class Client:
                 _read_stream(parts, reply)
             else:
                 reply.error = f"status {response.status}: {_refusal(parts)}"
+        except aiohttp.InvalidURL:
+            reply.error = f"{self._url} is not a valid URL"
         except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
             reply.error = str(error) or type(error).__name__
         reply.ended_at = reply.ended_at or time.perf_counter()

@@ -65,7 +65,7 @@ def test_it_says_when_noise_hides_the_tax():
 @pytest.mark.parametrize(
     ("hit_rate", "with_reuse", "ending"),
     [
-        (0.8, (0.55, 0.55, 0.55), "caching pays above a hit rate of 14.5%"),
+        (0.8, (0.55, 0.55, 0.55), "caching pays above a hit rate of 14.5% (14.5% to 14.5%)"),
         (0.8, (1.09, 1.09, 1.09), "no hit rate repays it"),
         (0.8, (1.2, 1.2, 1.2), "no hit rate repays it"),
         (0.8, (0.8, 1.1, 1.4), "noise hides whether hits repay it; more rounds would tell"),

@@ -98,6 +98,12 @@ async def test_a_run_with_a_failed_request_has_no_summary():
         summarize(replies)
 
 
+async def test_a_mistyped_address_is_named_as_the_cause():
+    async with Client("127.0.0.1:99999", "m") as client:
+        reply = await client.send(Request("a"))
+    assert reply.error == "http://127.0.0.1:99999/v1 is not a valid URL"
+
+
 async def test_a_conversation_carries_the_real_replies():
     async with ScriptedEngine(token="key") as engine, Client(engine.url, "m", "key") as client:
         replies = [reply async for reply in converse(client, "Be brief.", ["One?", "Two?"], 2)]

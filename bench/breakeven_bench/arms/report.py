@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from breakeven_bench.arms.intervals import upper
-from breakeven_bench.arms.results import ArmFigures, Checks, Findings
+from breakeven_bench.arms.results import ArmFigures, Checks, Findings, with_range
 from breakeven_bench.report import Axis, Block, Figures, LineChart, Point, Report, Series, Table
 from breakeven_core.benchmark import Effect, Interval
 from breakeven_core.decision import percent
@@ -155,10 +155,7 @@ def _arm_chart(findings: Findings, title: str, pick: Callable[[ArmFigures], floa
 
 
 def _range(interval: Interval | None) -> str:
-    if interval is None:
-        return "-"
-    high = "any" if interval.high is None else percent(interval.high)
-    return f"{percent(interval.value)} ({percent(interval.low)} to {high})"
+    return "-" if interval is None else with_range(interval)
 
 
 def _share(share: float | None) -> str:

@@ -92,6 +92,11 @@ def find(
     )
 
 
+def with_range(interval: Interval) -> str:
+    high = "any" if interval.high is None else percent(interval.high)
+    return f"{percent(interval.value)} ({percent(interval.low)} to {high})"
+
+
 def in_words(result: BenchResult) -> str:
     effect = result.throughput
     tax, needed = effect.tax, effect.break_even_hit_rate
@@ -102,9 +107,9 @@ def in_words(result: BenchResult) -> str:
         if needed and intervals.upper(needed) < 1:
             words += f", so caching pays at any hit rate above {percent(intervals.upper(needed))}"
         return f"{words}; more rounds would narrow that"
-    words = f"the tax is {percent(tax.value)}"
+    words = f"the tax is {with_range(tax)}"
     if needed and needed.value < 1:
-        return f"{words}, and caching pays above a hit rate of {percent(needed.value)}"
+        return f"{words}, and caching pays above a hit rate of {with_range(needed)}"
     if not result.hit_rate:
         return f"{words}, but no reply reported a hit, so the break-even is unknown"
     if (needed.low < 1) if needed else (intervals.upper(effect.benefit) > 0):
