@@ -185,7 +185,8 @@ def _judge(evidence: Evidence, on: bool, held: float, spec: CachingSpec) -> tupl
     latest = Balance(evidence.window, spec.objective, taxes.of(spec.objective))
     numbers = str(latest)
     if evidence.taxes is None:
-        numbers = f"hit rate {percent(latest.hit_rate)} (no tax is known until caching has run)"
+        verdict = "(no tax is known until caching has run)" if latest.pays else "is below any tax"
+        numbers = f"hit rate {percent(latest.hit_rate)} {verdict}"
 
     if evidence.restart:
         history = Balance(evidence.restart.history, spec.objective, latest.tax)

@@ -1,6 +1,8 @@
 import json
 import socket
 
+from breakeven_cli.commands.status import _explain
+from breakeven_core.diagnosis import Diagnosis, Hits
 from tests.support.up import breakeven
 
 STATUS = {
@@ -33,6 +35,12 @@ def test_it_shows_a_clusters_models_through_kubectl(tmp_path):
     assert "search/chat 1/2 off 0.40% 2.8% 9.1% BelowBreakEven" in rows
     assert "search/new 0/0" in rows
     assert "search/chat: too few [bold]hits" in rows
+
+
+def test_traffic_without_reuse_is_not_split_into_causes():
+    diagnosis = Diagnosis()
+    diagnosis.add(1000, Hits(0, 0, 0, 0), [], "evicted")
+    assert _explain(diagnosis.misses()) == ["0.0% of prompt tokens repeat earlier ones"]
 
 
 def test_with_nothing_running_it_says_what_to_start():

@@ -103,6 +103,8 @@ def test_a_small_share_keeps_a_digit_and_zero_has_no_sign():
 def test_an_unknown_tax_is_not_given_as_zero():
     decision = decide(seen(work(0.5), taxes=None), ON, NOW, SPEC)
     assert decision.message == "hit rate 50.0% (no tax is known until caching has run)"
+    decision = decide(seen(work(0), taxes=None), ON, NOW, SPEC)
+    assert decision.message == "hit rate 0.0% is below any tax"
 
 
 def test_the_objectives_can_disagree():

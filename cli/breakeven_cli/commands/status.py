@@ -113,7 +113,8 @@ def _explain(misses: Misses | None) -> list[str]:
     if misses is None:
         return []
     shares = ", ".join(f"{percent(share)} {cause}" for cause, share in misses.shares().items())
-    lines = [f"{percent(misses.reuse)} of prompt tokens repeat earlier ones: {shares}"]
+    reuse = f"{percent(misses.reuse)} of prompt tokens repeat earlier ones"
+    lines = [f"{reuse}: {shares}" if misses.reuse else reuse]
     if misses.other_tenant:
         lines.append(f"{percent(misses.other_tenant)} more repeat only another tenant's prompts")
     return lines + [
