@@ -1,6 +1,7 @@
 """Building blocks that the kernels share."""
 
 from functools import cache
+from typing import Any
 
 import torch
 import triton
@@ -17,7 +18,8 @@ def has_large_shared_memory(device: torch.device) -> bool:
     """Data-centre GPUs do, and other GPUs have about 100 KiB. The interpreter has no limit."""
     if device.type != "cuda":
         return True
-    return bool(torch.cuda.get_device_properties(device).shared_memory_per_block_optin > 160 << 10)
+    properties: Any = torch.cuda.get_device_properties(device)  # torch's stub lacks this field
+    return bool(properties.shared_memory_per_block_optin > 160 << 10)
 
 
 @triton.jit
