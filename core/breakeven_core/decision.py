@@ -54,7 +54,7 @@ class Evidence:
     quiet_seconds: float = math.inf
     """Since the last request."""
     flowing_seconds: float = 0
-    """To the last request, from the first after a pause of a window or more."""
+    """From the first request after a pause of a window or more, until the traffic stopped."""
     taxes: Taxes | None = None
     missing: bool = False
     """Some of the traffic, or every engine, is out of sight."""

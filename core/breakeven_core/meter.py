@@ -153,11 +153,12 @@ class Meter:
             history = self._daily.since(end - DAY_SECONDS)
             restart = Restart(self._restarts * self.restart_seconds, history)
             refilling = now - self._gap_time < DAY_SECONDS  # the history was lost too
+        flowed_until = min(now, end + window * _SPANS[0])  # a moment's gap is not yet a pause
         return Evidence(
             window=self._recent.since(end - window),
             spans={span * window: self._recent.since(end - span * window) for span in _SPANS},
             quiet_seconds=now - end,
-            flowing_seconds=end - self._flowing_since if end > -math.inf else 0,
+            flowing_seconds=flowed_until - self._flowing_since if end > -math.inf else 0,
             taxes=self.taxes,
             missing=missing,
             refilling=refilling,
