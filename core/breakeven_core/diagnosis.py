@@ -102,6 +102,8 @@ class Hits(NamedTuple):
     pooled: float
     """In one cache as large as all the engines' together."""
     delivered: float
+    lost_while_off: float = 0
+    """The part of `pooled` that was last computed before caching came on."""
 
 
 class Diagnosis:
@@ -117,7 +119,8 @@ class Diagnosis:
         tokens["delivered"] += hits.delivered
         tokens["no_checkpoint"] += hits.unbounded - hits.resumable
         tokens["evicted"] += hits.resumable - hits.pooled
-        tokens[miss] += hits.pooled - hits.delivered
+        tokens["caching_off"] += hits.lost_while_off
+        tokens[miss] += hits.pooled - hits.lost_while_off - hits.delivered
         if flaws is None:
             return
         tokens["inspected"] += prompt_tokens
@@ -176,6 +179,9 @@ class LiveDiagnosis:
         self._layout: CacheLayout | None = None
         self._caches: list[ShadowCache] = []
         """Far larger than the engines', without and then with checkpoints; last, their size."""
+        self._since_on: ShadowCache | None = None
+        """Like the last, but emptied whenever caching is off. None until it first is."""
+        self._pooled_layout = CacheLayout("", 1, 0)
         self._engines = 0
         self._window = math.inf
         self._faded_at = -math.inf
@@ -186,9 +192,13 @@ class LiveDiagnosis:
         if unsized != self._layout:
             layouts = [*dict.fromkeys([replace(unsized, checkpoint_blocks=0), unsized]), unsized]
             self._caches = [ShadowCache(each, _HORIZON_BYTES) for each in layouts]
+            self._since_on = None
         for cache in self._caches[:-1]:
             cache.resize(_HORIZON * layout.capacity_blocks)
         self._caches[-1].resize(layout.capacity_blocks)
+        if self._since_on is not None:
+            self._since_on.resize(layout.capacity_blocks)
+        self._pooled_layout = layout
         self._layout, self._engines, self._window = unsized, engines, window
 
     def serve(self, request: ServedRequest, finished: float) -> None:
@@ -197,16 +207,19 @@ class LiveDiagnosis:
             self._faded_at = finished
         prompt = request.keys, request.prompt_tokens, request.resume_points
         *ideal, pooled = [cache.serve(*prompt).tokens for cache in self._caches]
-        hits = Hits(ideal[0], ideal[-1], pooled, request.cached_tokens)
-        miss = miss_cause(request.caching, self._engines)
+        if not request.caching:
+            self._since_on, kept = ShadowCache(self._pooled_layout, _HORIZON_BYTES), 0.0
+        else:
+            kept = pooled if self._since_on is None else self._since_on.serve(*prompt).tokens
+        lost = max(pooled - max(kept, request.cached_tokens), 0)
+        hits = Hits(ideal[0], ideal[-1], pooled, request.cached_tokens, lost)
+        miss = miss_cause(self._engines)
         self._diagnosis.add(request.prompt_tokens, hits, request.flaws, miss)
 
     def misses(self) -> Misses | None:
         return self._diagnosis.misses()
 
 
-def miss_cause(caching: bool, engines: int) -> str:
+def miss_cause(engines: int) -> str:
     """Why an engine would miss what a pooled cache hits."""
-    if not caching:
-        return "caching_off"
     return "other_engine" if engines > 1 else "evicted"

@@ -231,3 +231,12 @@ def test_a_filled_cache_evicts_from_the_first_request_and_still_hits():
     assert (engine.cache.pool.free, engine.cache.pool.available) == (0, 40)
     assert [hit(engine, [1] * 30) for _ in range(2)] == [0, 28]
     assert 0 < engine.counters.cache_seconds < engine.counters.taxed_seconds
+
+
+def test_with_overlap_the_next_prompt_finds_its_pages_evicted_already():
+    engine = fake_engine(pages=1280, overlaps=True)
+    engine.cache.fill()
+    for number in range(1, 6):
+        assert engine.cache.pool.free >= 10
+        hit(engine, [number] * 30)
+    assert hit(engine, [1] * 30) == 28

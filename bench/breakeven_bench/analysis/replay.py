@@ -77,7 +77,7 @@ class _Replay:
 
         hit = by_fleet[deployment.replicas]
         hits = Hits(self._ideal.last, self._resumable.last, self._pooled.last, hit.tokens)
-        cause = miss_cause(True, deployment.replicas)
+        cause = miss_cause(deployment.replicas)
         self._diagnosis.add(request.prompt_tokens, hits, request.flaws, cause)
         batch = self._fleets[deployment.replicas].batch
         work = price(deployment.cost, batch, request.prompt_tokens, request.output_tokens, hit)

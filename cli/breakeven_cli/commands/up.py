@@ -32,7 +32,7 @@ def run(
     with serving.listen(host, port) as listener:
         local = Host(models, listener, keys)
         names = ", ".join(model.metadata.name for model in models)
-        log.info("starting %s; a first start downloads the weights", names)
+        log.info("starting %s; a model from the Hub is downloaded at its first start", names)
 
         async def keep_serving() -> None:
             log.info("serving %s at %s/v1", names, local.url)
