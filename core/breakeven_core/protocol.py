@@ -57,6 +57,34 @@ class CacheLayout(msgspec.Struct, frozen=True):
     capacity_blocks: int
     checkpoint_blocks: int = 0
     """The memory that one recurrent state takes, in blocks. Zero for a dense model."""
+    block_bytes: int = 0
+    """The memory that one block takes. Zero if it is not known."""
+    pinned: tuple[tuple[int, int], ...] = ()
+    """(blocks, key) of each pinned prefix, longest first. The salt enters the chain after it."""
+
+
+TierName = Literal["host", "disk", "shared"]
+
+
+class TierState(msgspec.Struct):
+    """A store below the device's cache.
+
+    The host tier takes what the device evicts, so their capacities add up. Disk and the shared
+    store keep copies of what the tiers above them hold.
+    """
+
+    name: TierName
+    capacity_blocks: int
+    """A checkpoint takes `checkpoint_blocks` of them. For the shared store, all engines' room."""
+    used_blocks: int = 0
+    read_seconds_per_block: float = 0
+    """Measured. An engine reads a prefix only where that beats computing it."""
+    writing: bool = True
+    """False while its hits do not repay the writing."""
+    hit_tokens: int = 0
+    written_blocks: int = 0
+    failures: int = 0
+    """Reads and writes that failed. Each cost only a miss."""
 
 
 class EngineLoad(msgspec.Struct):
@@ -110,12 +138,19 @@ class EngineState(msgspec.Struct):
     cuda_graphs: int = 0
     shares_decode: bool = False
     """Whether requests that share cached blocks also read them only once per decode step."""
+    tiers: list[TierState] = []
+    """Fastest first."""
 
 
 class CachingSwitch(msgspec.Struct):
     enabled: bool
     fill: bool = False
     """Fills free memory with blocks that nothing can hit, so that a benchmark pays for eviction."""
+
+
+class TierChange(msgspec.Struct):
+    stored: list[int] = []
+    removed: list[int] = []
 
 
 class CacheEvent(msgspec.Struct):
@@ -132,6 +167,8 @@ class CacheEvent(msgspec.Struct):
     """Forget everything known about this engine first."""
     stored: list[int] = []
     removed: list[int] = []
+    tiers: dict[TierName, TierChange] = {}
+    """The same for the tiers below the device. Of the shared store, only what this engine used."""
 
 
 FlawKind = Literal[

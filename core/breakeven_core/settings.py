@@ -1,9 +1,17 @@
 """Engine settings, declared once. Flags, `spec.engine` and the reference all come from here."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, StringConstraints, TypeAdapter
 from pydantic.alias_generators import to_camel
+
+SHARED_CACHE_PASSWORD_VARIABLE = "BREAKEVEN_SHARED_CACHE_PASSWORD"
+
+Size = Annotated[str, StringConstraints(pattern=r"^[0-9]{1,15}(\.[0-9]{1,6})?([KMGT]i|[kMGT])?$")]
+
+
+def size_bytes(size: Size) -> int:
+    return int(TypeAdapter(ByteSize).validate_python(f"{size}B"))
 
 
 class Schema(BaseModel):
@@ -39,6 +47,14 @@ class EngineSettings(Schema):
     """The share of the GPU's memory that the engine may use in all."""
     kv_cache_tokens: int | None = Field(None, ge=16)
     """The cache's usable capacity in tokens. By default it is sized from free memory."""
+    host_cache_size: Size | None = None
+    """Host memory for what the device's cache evicts, such as `64Gi`. By default, none."""
+    disk_cache_path: str | None = Field(None, min_length=1, max_length=1024)
+    """A folder for a cache that outlives the engine. Engines may share one. By default, none."""
+    disk_cache_size: Size = "32Gi"
+    """The most that the folder may hold."""
+    shared_cache_url: str | None = Field(None, pattern=r"^rediss?://[^@\s]+$", max_length=512)
+    """A Valkey or Redis server for all replicas, as `redis://HOST:PORT/DB`, with no password."""
 
     def as_flags(self) -> list[str]:
         """The `breakeven engine` flags that give these settings."""

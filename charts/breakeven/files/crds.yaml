@@ -302,6 +302,28 @@ spec:
                     type: integer
                     description: The cache's usable capacity in tokens. By default it is sized from free
                       memory.
+                  hostCacheSize:
+                    pattern: ^[0-9]{1,15}(\.[0-9]{1,6})?([KMGT]i|[kMGT])?$
+                    type: string
+                    description: Host memory for what the device's cache evicts, such as `64Gi`. By default,
+                      none.
+                  diskCachePath:
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                    description: A folder for a cache that outlives the engine. Engines may share one.
+                      By default, none.
+                  diskCacheSize:
+                    description: The most that the folder may hold.
+                    pattern: ^[0-9]{1,15}(\.[0-9]{1,6})?([KMGT]i|[kMGT])?$
+                    type: string
+                    default: 32Gi
+                  sharedCacheUrl:
+                    maxLength: 512
+                    pattern: ^rediss?://[^@\s]+$
+                    type: string
+                    description: A Valkey or Redis server for all replicas, as `redis://HOST:PORT/DB`,
+                      with no password.
                 type: object
                 default: {}
               paused:
