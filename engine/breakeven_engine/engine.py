@@ -10,6 +10,7 @@ from breakeven_core.cost import StepShape, attention_pairs
 from breakeven_core.hashing import as_tokens
 from breakeven_core.protocol import EngineCounters, EngineLoad, EngineState
 from breakeven_engine.cost_fit import CostFit
+from breakeven_engine.guides import Guides
 from breakeven_engine.messages import Changed, Logprobs, Output, Sampling, Submit
 from breakeven_engine.scheduler import Scheduler
 from breakeven_engine.sequence import Plan, Sequence
@@ -60,11 +61,13 @@ class Engine:
         self.max_model_len = max_model_len
         self.counters = EngineCounters()
         self.costs = CostFit()
+        self.guides = Guides()
         self._boot_id = uuid.uuid4().hex
         self._sequences: dict[int, Sequence] = {}
         self._in_flight: _InFlight | None = None
         self._metered = 0.0
         self._paused = True
+        self._planned_nothing = False
 
     @property
     def busy(self) -> bool:
@@ -78,6 +81,8 @@ class Engine:
         )
         self._paused |= not self._sequences
         self._sequences[request.id] = sequence
+        if request.grammar:
+            self.guides.start(sequence, request.grammar)
         self.scheduler.add(sequence)
 
     def stop(self, request_id: int, output_tokens: int | None = None) -> None:
@@ -85,14 +90,18 @@ class Engine:
             if output_tokens is not None:
                 del sequence.tokens[sequence.prompt_tokens + output_tokens :]
             self.scheduler.finish(sequence, keep=output_tokens is not None)
+            if sequence.guided:
+                self.guides.forget(sequence)
 
     def step(self) -> list[Output]:
+        outputs = self._catch_up_guides() if self.guides else []
         finished, self._in_flight = self._in_flight, self._launch()
+        self._planned_nothing = not self._in_flight
         if not self.runner.overlaps:
             finished, self._in_flight = self._in_flight, None
         elif self._in_flight:
             self.cache.evict_ahead()
-        return self._collect(finished) if finished else []
+        return outputs + self._collect(finished) if finished else outputs
 
     def calibrate(self, longest_prompt: int) -> None:
         """Serves made-up requests, so that real ones find warm code and a cost model."""
@@ -100,7 +109,10 @@ class Engine:
         self.scheduler.set_caching(False)
         timed = [(1, longest_prompt >> shift, Sampling(3)) for shift in (4, 2, 0)]
         timed.append((8, longest_prompt >> 5, Sampling(3)))
-        warm_up = [(1, 8, Sampling(3, temperature=1, top_p=0.9, logprobs=1))]
+        warm_up = [
+            (1, 8, Sampling(3, temperature=1, top_p=0.9, logprobs=1)),
+            (1, 8, Sampling(3, temperature=1, min_p=0.1, presence_penalty=1, repetition_penalty=2)),
+        ]
         if self.runner.overlaps:  # a GPU's first steps also allocate, and cost little to repeat
             warm_up += timed
         for work in (warm_up, timed):
@@ -155,6 +167,21 @@ class Engine:
             shares_decode=self.scheduler.least_shared_saving is not None,
         )
 
+    def _catch_up_guides(self) -> list[Output]:
+        """A mask needs the last token, so under overlap a guided request takes every other step.
+
+        Where such requests are most of a step, waiting for that step costs less.
+        """
+        outputs, step = [], self._in_flight
+        if step:
+            chunks = (*step.plan.decodes, *step.plan.prefills)
+            if 2 * sum(chunk.samples and chunk.sequence.guided for chunk in chunks) > len(chunks):
+                outputs, self._in_flight = self._collect(step), None
+        for sequence, problem in self.guides.hand_out(idle=self._planned_nothing):
+            self.stop(sequence.id)
+            outputs.append(Output(sequence.id, 0, 0, "error", error=problem))
+        return outputs
+
     def _launch(self) -> _InFlight | None:
         meter = self.cache.meter
         before = meter.seconds
@@ -186,6 +213,10 @@ class Engine:
             output.finish_reason = self.scheduler.record(sequence, token)
             if output.finish_reason:
                 del self._sequences[sequence.id]
+            if sequence.guided and output.finish_reason:
+                self.guides.forget(sequence)
+            elif sequence.guided:
+                self.guides.advance(sequence, token)
             outputs.append(output)
         self.counters.output_tokens += len(outputs)
         return outputs

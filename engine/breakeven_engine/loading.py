@@ -57,7 +57,7 @@ def load_engine(launch: Launch, kernels: Kernels | None = None) -> tuple[Engine,
     scheduler = Scheduler(cache, settings.max_num_seqs, token_budget, least_saving)
     engine = Engine(scheduler, runner, max_model_len)
     engine.calibrate(longest_prompt=16384 if on_gpu else 512)
-    return engine, Ready(model.vocab_size, _stop_tokens(folder, config))
+    return engine, Ready(model.vocab_size, _stop_tokens(folder, config), token_budget)
 
 
 def _length_limit(model: Decoder, asked: int | None) -> int:

@@ -41,6 +41,17 @@ class Sampling(msgspec.Struct, frozen=True):
     score_prompt: bool = False
     has_stop_strings: bool = False
     """The server may then end the reply a few tokens before the worker has got to."""
+    min_p: float = 0
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    repetition_penalty: float = 1
+    biased_tokens: bytes = b""
+    """As int64, with what `bias` adds to their logits as float32."""
+    bias: bytes = b""
+
+    @property
+    def penalizes(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
 
 class Submit(msgspec.Struct, tag=True):
@@ -49,6 +60,8 @@ class Submit(msgspec.Struct, tag=True):
     sampling: Sampling
     salt: str = ""
     resume_points: tuple[int, ...] = ()
+    grammar: str = ""
+    """In llguidance's format. The reply must follow it."""
 
 
 class Stop(msgspec.Struct, tag=True):
@@ -64,15 +77,23 @@ class SetCaching(msgspec.Struct, tag=True):
     fill: bool = False
 
 
+class UseTokenizer(msgspec.Struct, tag=True):
+    """Comes once, before any request with a grammar."""
+
+    json: str
+    vocab_size: int
+    end_tokens: list[int]
+
+
 class Switched(msgspec.Struct, tag=True):
-    """Answers `SetCaching`, after the `Changed` that shows it."""
+    """Answers `SetCaching`, after the `Changed` that shows it, and `UseTokenizer`."""
 
 
 class SendSnapshot(msgspec.Struct, tag=True):
     pass
 
 
-Command = Submit | Stop | SetCaching | SendSnapshot
+Command = Submit | Stop | SetCaching | UseTokenizer | SendSnapshot
 
 
 class Logprobs(msgspec.Struct, array_like=True):
@@ -90,6 +111,8 @@ class Output(msgspec.Struct, array_like=True, gc=False):
     logprobs: Logprobs | None = None
     prompt_logprobs: list[Logprobs] | None = None
     """For prompt tokens from the second on. Comes with the first output."""
+    error: str | None = None
+    """Why its grammar cannot be followed any further. There is no token then."""
 
 
 class Outputs(msgspec.Struct, tag=True):
@@ -99,6 +122,8 @@ class Outputs(msgspec.Struct, tag=True):
 class Ready(msgspec.Struct, tag=True):
     vocab_size: int
     stop_tokens: frozenset[int]
+    step_tokens: int
+    """The most tokens in one step."""
 
 
 class Changed(msgspec.Struct, tag=True):

@@ -43,15 +43,17 @@ class Scheduler:
         for sequence in self.running:  # preemption shortens this list from its end
             if sequence.output_tokens + sequence.pending >= sequence.sampling.max_tokens:
                 continue
-            if budget and self._make_room(sequence):
+            if budget and sequence.ready and self._make_room(sequence):
                 budget -= self._advance(plan, sequence, budget, sequence.slot)
 
         while budget and self.waiting and self._free_rows and self.preemptions == preemptions:
-            follower = self.waiting[1] if len(self.waiting) > 1 else None
-            source_slot = self.cache.admit(self.waiting[0], follower)
+            ready = (each for each in self.waiting if each.ready)
+            if not (first := next(ready, None)):
+                break
+            source_slot = self.cache.admit(sequence := first, next(ready, None))
             if source_slot is None:
                 break
-            sequence = self.waiting.popleft()
+            self.waiting.remove(sequence)
             sequence.row = self._free_rows.pop()
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = sequence.computed
@@ -124,5 +126,5 @@ class Scheduler:
     def _release(self, sequence: Sequence, *, keep: bool) -> None:
         self.cache.release(sequence, keep=keep)
         self._free_rows.append(sequence.row)
-        sequence.row = -1
+        sequence.row, sequence.counted = -1, False
         self._grouped = []

@@ -41,6 +41,9 @@ class Sequence:
     """The hit at first admission."""
     finished: bool = False
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
+    guided: bool = False
+    mask: bytes | None = None
+    """A bit for each token that its grammar allows next. The step that samples takes it."""
 
     # Memory, held while it runs.
     row: int = -1
@@ -49,6 +52,8 @@ class Sequence:
     shared_tokens: int = 0
     """KV below this position came from the cache, and is never written again."""
     slot: int = NO_SLOT
+    counted: bool = False
+    """Whether its row holds the token counts that penalties read."""
 
     # The prefix cache's notes, empty while caching is off.
     digests: list[bytes] = field(default_factory=list)
@@ -61,6 +66,11 @@ class Sequence:
     @property
     def output_tokens(self) -> int:
         return len(self.tokens) - self.prompt_tokens
+
+    @property
+    def ready(self) -> bool:
+        """Whether a step may take it. Others go ahead of one that is not."""
+        return not self.guided or self.mask is not None
 
 
 @dataclass(slots=True, eq=False)

@@ -10,6 +10,7 @@ import socket
 import sys
 import threading
 import time
+import traceback
 
 import msgspec
 
@@ -71,6 +72,9 @@ def _obey(engine: Engine, link: _Link, command: Command) -> None:
                 engine.changes() if command.enabled else Changed(engine.state(), snapshot=True)
             )
             link.send(messages.Switched())
+        case messages.UseTokenizer():
+            engine.guides.prepare(command)
+            link.send(messages.Switched())
         case messages.SendSnapshot():
             link.send(engine.changes())
             link.send(
@@ -116,6 +120,9 @@ def main() -> None:
         _serve(engine, link)
     except ConnectionError:
         return
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)  # an orderly exit would wait for other threads, and look like a hang
 
 
 if __name__ == "__main__":

@@ -66,8 +66,9 @@ def main():
         )
     model.logits(torch.empty(1, model.hidden_size, dtype=torch.bfloat16, device=meta))
     floats = torch.empty(256, device=meta)
-    kernels.floors(logits, floats, floats, floats.int())
-    kernels.perturb(logits, floats, floats, floats.int())
+    for scores in (logits, logits.float()):  # steered requests are sampled in float32
+        kernels.floors(scores, floats, floats, floats.int())
+        kernels.perturb(scores, floats, floats, floats.int())
 
     modules = [module for name, module in sys.modules.items() if ".kernels.gpu." in name]
     defined = {

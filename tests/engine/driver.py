@@ -58,11 +58,11 @@ class Driver:
 
         self.engine.runner.launch = watched
 
-    def submit(self, prompt, max_tokens=8, salt="", resume_points=(), **sampling):
+    def submit(self, prompt, max_tokens=8, salt="", resume_points=(), grammar="", **sampling):
         reply = Reply(next(self._ids), prompt)
         rules = Sampling(max_tokens, **{"logprobs": 3, **sampling})
         self.engine.submit(
-            Submit(reply.id, as_tokens(prompt).tobytes(), rules, salt, resume_points)
+            Submit(reply.id, as_tokens(prompt).tobytes(), rules, salt, resume_points, grammar)
         )
         self._replies[reply.id] = reply
         return reply
@@ -85,10 +85,12 @@ class Driver:
         return self.check(self.generate(*args, **kwargs))
 
     @torch.no_grad()
+    def logits(self, prompt, output=()):
+        return oracle(self.model)(torch.tensor([[*prompt, *output]]), use_cache=False).logits[0]
+
     def expected(self, prompt, output=()):
         """transformers' logprobs after each token."""
-        ids = torch.tensor([[*prompt, *output]])
-        return oracle(self.model)(ids, use_cache=False).logits[0].log_softmax(-1)
+        return self.logits(prompt, output).log_softmax(-1)
 
     def check(self, reply):
         """Every token is transformers' greedy choice, with its logprob and top alternatives."""

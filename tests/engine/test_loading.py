@@ -25,7 +25,8 @@ def edited(model, folder, **changes):
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "architecture 'GPT2LMHead"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "unsupported architecture"),
-        ({"quantization_config": {"quant_method": "awq"}}, "is quantized"),
+        ({"quantization_config": {"quant_method": "awq"}}, "is quantized.*`runtime: VLLM`"),
+        ({"text_config": {"quantization_config": {"quant_method": "fp8"}}}, "is quantized"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
         ({"hidden_size": "large"}, "config.json .* is not valid.*hidden_size"),
         ({"num_hidden_layers": 3}, "lack layers.2"),

@@ -1,6 +1,11 @@
 import pytest
 import torch
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from breakeven_engine.kernels import Kernels
 from breakeven_engine.kernels.gpu import TritonKernels
@@ -28,6 +33,14 @@ def test_samples_follow_the_distribution_that_transformers_gives(rule, varying):
     shares, expected = tokens.bincount(minlength=40) / len(draws), expected_shares(*rule)
     assert shares[expected == 0].sum() == 0
     assert (shares - expected).abs().max() < 0.012
+
+
+@pytest.mark.parametrize("min_p", [0.05, 0.4, 1.0])
+def test_min_p_keeps_the_tokens_that_transformers_keeps(min_p):
+    rules = [Sampling(1, 1.5, seed=draw, min_p=min_p) for draw in range(3000)]
+    tokens = sample(LOGITS.expand(len(rules), -1), rules, [0] * len(rules), Kernels())
+    kept = MinPLogitsWarper(min_p)(None, LOGITS / 1.5)[0].isfinite()
+    assert (tokens.bincount(minlength=40) > 0).equal(kept)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -30,13 +30,21 @@ class _Summary(msgspec.Struct):
     model_type: str = ""
     architectures: list[str] | None = None
     quantization_config: object = None
+    compression_config: object = None
+    quantization: object = None
+    text_config: "_Summary | None" = None
+
+    @property
+    def quantized(self) -> bool:
+        marked = self.quantization_config or self.compression_config or self.quantization
+        return bool(marked or (self.text_config and self.text_config.quantized))
 
 
 def read_config(folder: Path, model: str) -> PreTrainedConfig:
     """The text model's config. What cannot run is refused here, before weights are fetched."""
     try:
         summary = msgspec.convert(PreTrainedConfig.get_config_dict(folder)[0], _Summary)
-        _require_support(summary, model)
+        _require_support(summary, folder, model)
         whole = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except ModelError:
         raise
@@ -52,13 +60,17 @@ def build_model(config: PreTrainedConfig, weights: Weights) -> Decoder:
     return FAMILIES[config.model_type](config, weights)
 
 
-def _require_support(summary: _Summary, model: str) -> None:
+def _require_support(summary: _Summary, folder: Path, model: str) -> None:
     architecture = (summary.architectures or [summary.model_type])[0]
     other_head = architecture.endswith(("Classification", "QuestionAnswering", "RewardModel"))
     if summary.model_type not in FAMILIES or other_head:
         raise ModelError(
             f"model {model!r} has the unsupported architecture {architecture!r}; "
-            f"the engine runs language models of these types: {', '.join(FAMILIES)}"
+            f"the engine runs language models of these types: {', '.join(FAMILIES)}. "
+            "For others, use `runtime: VLLM`"
         )
-    if summary.quantization_config:
-        raise ModelError(f"model {model!r} is quantized, which the engine does not support")
+    if summary.quantized or (folder / "hf_quant_config.json").is_file():
+        raise ModelError(
+            f"model {model!r} is quantized, which the engine does not support: "
+            "serve it with `runtime: VLLM`"
+        )

@@ -13,6 +13,7 @@ from breakeven_engine.models.decoder import Decoder
 from breakeven_engine.runner import hardware, staging
 from breakeven_engine.runner.graphs import Graphs, graph_shapes
 from breakeven_engine.runner.sampling import PendingLogprobs, sample
+from breakeven_engine.runner.steering import Steering, steers
 from breakeven_engine.runner.transfer import Moment, pinned, to_device, to_host
 from breakeven_engine.sequence import Chunk, Plan, Sequence
 
@@ -63,6 +64,9 @@ class Runner:
         # The last step's tokens stay on the device, so the next step need not wait for them.
         self._samples = torch.zeros(max_sequences, dtype=torch.int32, device=self.device)
         self._sample_of: dict[Sequence, int] = {}
+        self._steering = Steering(
+            max_sequences, model.vocab_size, self.device, model.weights.kernels
+        )
         self._last_end = Moment(self.device)
         self.memory = Memory(geometry, 1, max_sequences, 1, self.device)
 
@@ -78,6 +82,7 @@ class Runner:
         logits = self._model.logits(self._blank_hidden(rows))
         rules = [Sampling(1, temperature=1, top_p=0.5)] * rows
         PendingLogprobs(logits, sample(logits, rules, range(rows), self._model.weights.kernels), 1)
+        self._steering.run_largest_step(logits)
 
     def allocate(self, pages: int, max_model_len: int) -> None:
         row_pages = -(-max_model_len // self.geometry.block_size)
@@ -165,9 +170,14 @@ class Runner:
     ) -> tuple[Tensor, PendingLogprobs | None]:
         """With `greedy`, the samples already hold the likeliest tokens."""
         rules, tokens = [chunk.sequence.sampling for chunk in chunks], self._samples[: len(chunks)]
-        if not greedy or any(rule.temperature for rule in rules):
+        steered = [index for index, chunk in enumerate(chunks) if steers(chunk.sequence)]
+        if len(steered) < len(chunks) and (not greedy or any(rule.temperature for rule in rules)):
             positions = [chunk.end for chunk in chunks]
             tokens.copy_(sample(logits, rules, positions, self._model.weights.kernels))
+        if steered:
+            rows = to_device(np.array(steered), self.device)
+            chosen = self._steering.sample([chunks[i] for i in steered], logits[rows].float())
+            tokens[rows] = chosen.int()
         asked = [rule.logprobs for rule in rules if rule.logprobs is not None]
         return to_host(tokens), PendingLogprobs(logits, tokens, max(asked)) if asked else None
 

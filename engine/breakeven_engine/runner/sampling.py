@@ -1,5 +1,6 @@
 """Logits → tokens and logprobs, without a wait for the device."""
 
+import math
 from collections.abc import Sequence as Rows
 
 import numpy as np
@@ -29,6 +30,11 @@ def sample(logits: Tensor, rules: Rows[Sampling], positions: Rows[int], kernels:
         for rule, position in zip(rules, positions, strict=True)
     ]
     floors = kernels.floors(logits, temperatures, top_p, top_k)
+    if any(rule.min_p for rule in rules):
+        gaps = [
+            rule.temperature * math.log(rule.min_p) if rule.min_p else -math.inf for rule in rules
+        ]
+        floors = floors.maximum(logits.amax(-1) + column(gaps, np.float32))
     return _best(kernels.perturb(logits, temperatures, floors, column(seeds, np.int32)))
 
 
@@ -40,7 +46,7 @@ def _best(scores: Tensor) -> Tensor:
 
 
 class PendingLogprobs:
-    """Of the model's own distribution, before temperature, top-k and top-p."""
+    """Of the model's own distribution, before anything that a request changes."""
 
     def __init__(self, logits: Tensor, tokens: Tensor, alternatives: int) -> None:
         logprobs = logits.log_softmax(-1, dtype=torch.float32)
