@@ -10,6 +10,8 @@ from collections.abc import Iterable
 from hashlib import sha256
 from typing import TypeAlias
 
+from breakeven_core.protocol import CacheLayout
+
 Tokens: TypeAlias = "array[int]"
 
 
@@ -31,6 +33,21 @@ def block_digests(tokens: Tokens, block_size: int, parent: bytes, first: int = 0
         parent := sha256(parent + data[start : start + width]).digest()
         for start in range(0, len(data) - width + 1, width)
     ]
+
+
+def chain_start(tokens: Tokens, layout: CacheLayout, salt: str) -> tuple[list[bytes], bytes]:
+    """The digests of a prompt's unsalted blocks, and what its next block chains from.
+
+    A pinned prefix comes from the model's owner, so all tenants share it and their salt enters the
+    chain after it. Only a whole one counts: a hit must not help anyone guess it block by block.
+    """
+    if salt and layout.pinned:
+        leading = tokens[: layout.pinned[0][0] * layout.block_size]
+        digests = block_digests(leading, layout.block_size, root_digest(layout.seed, ""))
+        for blocks, key in layout.pinned:
+            if blocks <= len(digests) and block_key(digests[blocks - 1]) == key:
+                return digests[:blocks], root_digest(digests[blocks - 1].hex(), salt)
+    return [], root_digest(layout.seed, salt)
 
 
 def block_key(digest: bytes) -> int:
