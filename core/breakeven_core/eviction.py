@@ -1,21 +1,38 @@
 """What a full cache gives up first: whatever has been idle longest for what it saves per byte.
 
 Entries are ranked by that density in powers of two, with one LRU queue per rank. Each rank down
-halves the time that an idle entry is kept. A dense model has only rank 0, which makes this LRU.
+halves the time that an idle entry is kept. A prompt that has been seen only once goes down a few
+more, if `recurrence` finds that this pays. With one rank in use, this is LRU.
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import repeat
 
+from breakeven_core.recurrence import MOST_HANDICAP, Recurrence
+
 # Even the least dense entry stays 1/16 as long as the best, so it has time to get its first hit.
-LOWEST_RANK = 4
+_LEAST_DENSE = 4
+LOWEST_RANK = _LEAST_DENSE + MOST_HANDICAP
 
 
 def density_rank(saved_blocks: int, checkpoint_blocks: int) -> int:
     """The rank of `saved_blocks` blocks of KV and the checkpoint that makes them usable."""
     blocks_per_saved = (saved_blocks + checkpoint_blocks) // max(saved_blocks, 1)
-    return min(max(blocks_per_saved.bit_length() - 1, 0), LOWEST_RANK)
+    return min(max(blocks_per_saved.bit_length() - 1, 0), _LEAST_DENSE)
+
+
+def path_rank(
+    recurrence: Recurrence,
+    blocks: int,
+    key_at: Callable[[int], int],
+    room: int,
+    checkpoint_blocks: int,
+) -> int:
+    """The rank of a request's blocks. Call it once for each request; see `Recurrence.observe`."""
+    if checkpoint_blocks:  # a hit needs a checkpoint, which on average lives this much less
+        room >>= _LEAST_DENSE // 2
+    return density_rank(blocks, checkpoint_blocks) + recurrence.observe(blocks, key_at, room)
 
 
 class EvictionOrder:

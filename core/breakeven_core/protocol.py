@@ -17,6 +17,8 @@ API_KEY_VARIABLE = "BREAKEVEN_API_KEY"
 STATE_PATH = "/engine/state"
 # Engine: PUT `CachingSwitch` as JSON. The reply is the `EngineState` once the switch has been made.
 CACHING_PATH = "/engine/caching"
+# Engine that cannot toggle live: PUT a benchmark's `CostModel` as JSON. The reply is as above.
+COST_PATH = "/engine/cost"
 # Engine: a WebSocket of msgpack `CacheEvent`s, a snapshot first; 503 while the model loads.
 EVENTS_PATH = "/engine/events"
 # Router: GET `?model=NAME&after=SEQUENCE` gives a msgpack `TrafficPage`.
@@ -61,6 +63,8 @@ class CacheLayout(msgspec.Struct, frozen=True):
     """The memory that one block takes. Zero if it is not known."""
     pinned: tuple[tuple[int, int], ...] = ()
     """(blocks, key) of each pinned prefix, longest first. The salt enters the chain after it."""
+    plain_lru: bool = False
+    """Whether it evicts by age alone, as vLLM does, and not by `breakeven_core.eviction`."""
 
 
 TierName = Literal["host", "disk", "shared"]

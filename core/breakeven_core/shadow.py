@@ -16,10 +16,11 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from breakeven_core.eviction import LOWEST_RANK, EvictionOrder, density_rank
+from breakeven_core.eviction import LOWEST_RANK, EvictionOrder, density_rank, path_rank
 from breakeven_core.hashing import checkpoint_key
 from breakeven_core.index import Match
 from breakeven_core.protocol import CacheLayout
+from breakeven_core.recurrence import Recurrence
 from breakeven_core.reuse import planned_checkpoints, resumable_blocks, reusable_blocks
 
 Keys: TypeAlias = NDArray[np.uint64]
@@ -52,6 +53,8 @@ class _Entry:
     queued: bool = False
     read_until: float = -math.inf
     depth: int = 0
+    blocks_rank: int = LOWEST_RANK
+    """Of the blocks that a checkpoint ends. An engine gives it up with them, at the latest."""
     below: "_Entry | None" = None
     """The next checkpoint towards the prompt's start."""
 
@@ -71,6 +74,7 @@ class ShadowCache:
         self._by_number: dict[int, _Entry] = {}
         self._numbers = itertools.count()
         self._order = EvictionOrder()
+        self._recurrence = None if layout.plain_lru else Recurrence(max_bytes // 4)
         self._half_evicted: _Entry | None = None
         self._held: list[tuple[float, int, _Entry]] = []
         self._queued = 0
@@ -115,16 +119,16 @@ class ShadowCache:
         reusable = max(0, min(reusable_blocks(prompt_tokens, self._block_size), len(blocks)))
         places, used_before = self._sample(blocks), self.used_blocks
         checkpoints = self._checkpoints
+        rank = self._rank(blocks)
         path, found = self._store(blocks[places])
         if self._checkpoint_blocks:
             bounds = _bounds(places, found, reusable)
-            hit = self._resume(blocks.tolist(), prompt_tokens, resume_points, *bounds)
+            hit = self._resume(blocks.tolist(), prompt_tokens, resume_points, *bounds, rank)
             if len(blocks):  # the reply's last state is written while it runs
                 self._hold(self._by_first[checkpoint_key(int(blocks[-1]))], end)
         else:
             hit = self._scale_misses(places[found:][places[found:] < reusable], reusable)
         shared = _shared_blocks(path, start, end) * self.stride * self._block_size
-        rank = density_rank(len(blocks), self._checkpoint_blocks)
         for run in reversed(path):  # so that a leaf goes before its parents
             self._hold(run, end)
             run.rank = min(run.rank, rank)
@@ -135,6 +139,13 @@ class ShadowCache:
         while self.memory_bytes > self.max_bytes:
             self._shrink()
         return hit._replace(shared_tokens=shared) if shared else hit
+
+    def _rank(self, blocks: Keys) -> int:
+        if not self._recurrence:
+            return 0
+        self._recurrence.max_bytes = self.max_bytes // 4
+        room = self._capacity - self._checkpoints * self._checkpoint_blocks
+        return path_rank(self._recurrence, len(blocks), blocks.item, room, self._checkpoint_blocks)
 
     def _sample(self, keys: Keys) -> NDArray[np.intp]:
         return np.flatnonzero(keys <= np.uint64((1 << 64) // self.stride - 1))
@@ -196,7 +207,13 @@ class ShadowCache:
         return Hit(blocks * size, squares * size**2, len(missed) * stride * (stride - 1) * size**2)
 
     def _resume(
-        self, keys: list[int], prompt_tokens: int, points: Iterable[int], matched: int, limit: int
+        self,
+        keys: list[int],
+        prompt_tokens: int,
+        points: Iterable[int],
+        matched: int,
+        limit: int,
+        rank: int,
     ) -> Hit:
         """Checkpoints are never sampled: there are few, and each decides a whole hit."""
         resumed = resumable_blocks(keys, limit, self._by_first)
@@ -209,6 +226,7 @@ class ShadowCache:
                 checkpoint.depth, checkpoint.below = place, below
                 self._checkpoints += 1
                 self.journal(key.to_bytes(KEY.itemsize, "little"), True)
+            checkpoint.blocks_rank = min(checkpoint.blocks_rank, rank)
             self._queue(below := checkpoint, self._worth(checkpoint))
         tokens = resumed * self._block_size
         return Hit(tokens, tokens**2)
@@ -217,7 +235,8 @@ class ShadowCache:
         while (below := checkpoint.below) and below.number not in self._by_number:
             checkpoint.below = below.below
         saved = checkpoint.depth - (below.depth if below else 0)
-        return density_rank(saved, self._checkpoint_blocks)
+        own = density_rank(saved, self._checkpoint_blocks) if self._recurrence else 0
+        return max(own, checkpoint.blocks_rank)
 
     def _queue(self, entry: _Entry, rank: int, since: int | None = None) -> None:
         self._unqueue(entry)

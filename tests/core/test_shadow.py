@@ -33,8 +33,8 @@ def hybrid(capacity=1000):
 
 @settings(max_examples=300, derandomize=True, deadline=None)
 @given(st.integers(0, 30), st.lists(st.lists(st.integers(0, 1), max_size=12), max_size=40))
-def test_it_hits_exactly_what_a_plain_lru_of_blocks_hits(capacity, prompts):
-    shadow, plain = dense(capacity), OrderedDict()
+def test_for_vllm_it_hits_exactly_what_a_plain_lru_of_blocks_hits(capacity, prompts):
+    shadow, plain = ShadowCache(CacheLayout("", 16, capacity, plain_lru=True)), OrderedDict()
     for prompt in prompts:
         keys = keys_of(prompt)
         assert hit(shadow, prompt) == len(list(takewhile(plain.__contains__, keys)))

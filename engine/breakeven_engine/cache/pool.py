@@ -4,8 +4,11 @@ A state is scattered over `state_pages` pages, so the two kinds trade memory pag
 nothing fragments. Whatever is cached and idle counts as available, and is evicted on demand.
 """
 
-from breakeven_core.eviction import LOWEST_RANK, EvictionOrder, density_rank
+from bisect import bisect_left
+
+from breakeven_core.eviction import LOWEST_RANK, EvictionOrder, density_rank, path_rank
 from breakeven_core.hashing import block_key, block_keys, checkpoint_key
+from breakeven_core.recurrence import Recurrence
 from breakeven_engine.cache.meter import Meter
 from breakeven_engine.sequence import NO_SLOT, Checkpoint
 
@@ -26,6 +29,7 @@ class Pool:
         self._free_slots = list(range(capacity // state_pages)) if state_pages else []
         # Pages are queued by number, and checkpoints by the complement of their slot.
         self._order = EvictionOrder()
+        self._recurrence = Recurrence()
         self._idle_checkpoints: dict[int, Checkpoint] = {}
         self._idle_pages = 0
         self._changes: dict[int, bool] = {}
@@ -58,7 +62,7 @@ class Pool:
     def release_pages(self, pages: list[int]) -> None:
         """Leaves go idle first and a page keeps its best rank, so no page outlives its parent."""
         holders, ranks, cached = self._holders, self._rank, self._digest_of
-        rank = density_rank(len(pages), self.state_pages)
+        rank = self._path_rank(pages)
         idle: list[list[int]] = [[] for _ in range(rank + 1)]
         for page in reversed(pages):
             holders[page] -= 1
@@ -187,6 +191,17 @@ class Pool:
         self._changes.update(dict.fromkeys(block_keys(digests), False))
         self._free += entries
         self._idle_pages -= len(entries)
+
+    def _path_rank(self, pages: list[int]) -> int:
+        digest_of = self._digest_of
+        published = bisect_left(pages, True, key=lambda page: page not in digest_of)
+        return path_rank(
+            self._recurrence,
+            published,
+            lambda position: hash(digest_of.get(pages[position])),
+            self._idle_pages + len(self._free) + published,
+            self.state_pages,
+        )
 
     def _worth(self, checkpoint: Checkpoint) -> int:
         """A checkpoint saves the blocks between it and the next one down that is still cached."""
