@@ -18,11 +18,16 @@ import httpx
 import msgspec
 
 from breakeven_core import protocol
-from breakeven_core.decision import Balance, Decision, Evidence, Taxes, decide, window_seconds
+from breakeven_core.cost import CostModel
+from breakeven_core.decision import Taxes, window_seconds
 from breakeven_core.diagnosis import LiveDiagnosis
-from breakeven_core.meter import Meter
+from breakeven_core.measurement import Measurement
+from breakeven_core.meter import RESTART_SECONDS, Meter
+from breakeven_core.mode import Mode, on_off
 from breakeven_core.protocol import CachingSwitch, EngineState, ServedRequest, TrafficPage
 from breakeven_core.resources import CachingSpec, CachingStatus
+from breakeven_core.restart import Replicas
+from breakeven_core.traffic_shape import TrafficShape
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +48,10 @@ class Fleet:
     token: str
     paused: bool = False
     """Keeps the current mode, whatever the spec or the decision say."""
+    replicas: Replicas | None = None
+    """For engines that must restart to toggle."""
+    measured: Measurement | None = None
+    """For those too: they can neither time their tax nor fit a cost model."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +63,9 @@ class Report:
     """Why an engine or router gave no answer, by URL."""
     flipped: bool
     """`caching.enabled` changed in this step."""
+    shape: TrafficShape | None = None
+    devices: frozenset[str] = frozenset()
+    """What the engines run on."""
 
 
 class Backend(Protocol):
@@ -96,17 +108,8 @@ class ControlLoop:
         now = self._clock.monotonic()
         self._meter = Meter(window_seconds(self._fleet.caching))
         self._diagnosis = LiveDiagnosis()
-        self._decision = Decision(on=True, since=now)
-        self._status = stored or CachingStatus(
-            enabled=self._fleet.caching.mode != "Never",
-            recommended=True,
-            reason=self._decision.reason,
-            message=self._decision.message,
-            last_transition_time=self._clock.date(),
-        )
+        self._mode = Mode(self._fleet.caching, stored, now, self._clock.date())
         if stored:
-            held = (self._clock.date() - stored.last_transition_time).total_seconds()
-            self._decision = Decision(stored.recommended, now - max(held, 0))
             self._meter.taxes = None if stored.tax is None else Taxes(stored.tax, stored.tax)
             self._meter.lost_traffic(now)
         self._states: dict[str, EngineState] = {}
@@ -146,26 +149,27 @@ class ControlLoop:
         await self._next_step_done.wait()
 
     async def step(self) -> Report:
-        fleet = self._fleet = self._backend.fleet()
-        self._meter.window = window_seconds(fleet.caching)
-        self._meter.routers = max(len(fleet.routers), 1)
+        fleet = self._backend.fleet()
+        self._follow_spec(fleet)
         self._forget_departed()
         engines = dict.fromkeys(fleet.engines, self._sync_engine)
         await self._call(engines | dict.fromkeys(fleet.routers, self._read_router))
         await self._count()
 
-        was_enabled = self._status.enabled
+        was_enabled = self._mode.status.enabled
         self._decide()
-        enabled = self._status.enabled
-        if enabled != was_enabled:
-            log.info("%s: caching %s: %s", fleet.name, _on_off(enabled), self._status.message)
+        status = self._mode.status
+        if flipped := status.enabled != was_enabled:
+            log.info("%s: caching %s: %s", fleet.name, on_off(status.enabled), status.message)
             await self._call(engines)
         in_mode = frozenset(
             url
             for url, state in self._states.items()
-            if state.caching == enabled and url not in self._problems
+            if state.caching == status.enabled and url not in self._problems
         )
-        report = Report(self._status, in_mode, dict(self._problems), enabled != was_enabled)
+        devices = frozenset(state.device for state in self._states.values())
+        shape = self._meter.traffic.shape()
+        report = Report(status, in_mode, dict(self._problems), flipped, shape, devices)
         await self._backend.report(report)
         return report
 
@@ -210,10 +214,16 @@ class ControlLoop:
     async def _sync_engine(self, url: str) -> None:
         decode = partial(msgspec.json.decode, type=EngineState)
         state = self._states[url] = decode(await self._ask("GET", url + protocol.STATE_PATH))
-        if state.caching != self._status.enabled and state.toggles_live:
-            switch = msgspec.to_builtins(CachingSwitch(self._status.enabled))
-            reply = await self._ask("PUT", url + protocol.CACHING_PATH, json=switch)
-            self._states[url] = decode(reply)
+        enabled, cost = self._mode.status.enabled, _cost(self._fleet)
+        change: CachingSwitch | CostModel
+        if state.toggles_live and state.caching != enabled:
+            path, change = protocol.CACHING_PATH, CachingSwitch(enabled)
+        elif not state.toggles_live and cost and state.cost != cost:
+            path, change = protocol.COST_PATH, cost  # routers hear of it from the engine
+        else:
+            return
+        reply = await self._ask("PUT", url + path, json=msgspec.to_builtins(change))
+        self._states[url] = decode(reply)
 
     async def _read_router(self, url: str) -> None:
         more = True
@@ -247,41 +257,29 @@ class ControlLoop:
             if number % 64 == 0:  # other models, and in `up` the router, share this event loop
                 await asyncio.sleep(0)
 
+    def _follow_spec(self, fleet: Fleet) -> None:
+        meter = self._meter
+        meter.window = window_seconds(fleet.caching)
+        meter.routers = max(len(fleet.routers), 1)
+        if fleet.replicas:
+            meter.restart_seconds = fleet.replicas.start_seconds or RESTART_SECONDS
+            meter.taxes = fleet.measured and fleet.measured.taxes
+        if _cost(fleet) and not _cost(self._fleet):
+            meter.forget_history()  # it was priced by a guess
+        self._fleet = fleet
+
     def _decide(self) -> None:
         fleet, now = self._fleet, self._clock.monotonic()
         missing = any(url in self._problems for url in fleet.routers) or all(
             url in self._problems for url in fleet.engines
         )
         evidence = self._meter.evidence(now, missing=missing)
-        decision = decide(evidence, self._decision, now, fleet.caching)
-        enabled = {"Auto": decision.on, "Always": True, "Never": False}[fleet.caching.mode]
-        update: dict[str, object] = {"reason": decision.reason, "message": decision.message}
-        if fleet.paused:
-            enabled = self._status.enabled
-        if enabled != decision.on:
-            cause = "Paused" if fleet.paused else fleet.caching.mode
-            advice = f"Auto would have it {_on_off(decision.on)}: {decision.message}"
-            update = {"reason": cause, "message": f"caching stays {_on_off(enabled)}; {advice}"}
-        if enabled != self._status.enabled:
-            update["last_transition_time"] = self._clock.date()
-            decision = replace(decision, since=now)
-        update |= {"enabled": enabled, "recommended": decision.on}
-        update["misses"] = self._diagnosis.misses() or self._status.misses
-        self._status = self._status.model_copy(update=update | _figures(evidence, fleet.caching))
-        self._decision = decision
+        if (tax := fleet.caching.tax) is not None:
+            evidence = replace(evidence, taxes=Taxes(tax, tax))
+        mode, date = self._mode, self._clock.date()
+        mode.settle(evidence, fleet.caching, fleet.replicas, now, date, paused=fleet.paused)
+        mode.status.misses = self._diagnosis.misses() or mode.status.misses
 
 
-def _figures(evidence: Evidence, spec: CachingSpec) -> dict[str, float]:
-    """Those of an idle model are left as they were, so that its status is not written again."""
-    if evidence.quiet_seconds > window_seconds(spec):
-        return {}
-    tax = evidence.taxes.of(spec.objective) if evidence.taxes else 0
-    balance = Balance(evidence.window, spec.objective, tax)
-    figures = {"hit_rate": balance.hit_rate}
-    if evidence.taxes:
-        figures |= {"tax": tax, "break_even_hit_rate": balance.break_even_hit_rate}
-    return {name: float(f"{value:.3g}") for name, value in figures.items()}
-
-
-def _on_off(enabled: bool) -> str:
-    return "on" if enabled else "off"
+def _cost(fleet: Fleet) -> CostModel | None:
+    return fleet.measured.cost if fleet.measured else None

@@ -189,6 +189,9 @@ def _judge(evidence: Evidence, on: bool, held: float, spec: CachingSpec) -> tupl
         numbers = f"hit rate {percent(latest.hit_rate)} {verdict}"
 
     if evidence.restart:
+        if on and evidence.taxes is None:
+            hit_rate = percent(latest.hit_rate)
+            return on, "TaxUnknown", f"hit rate {hit_rate}; caching stays on until its tax is known"
         history = Balance(evidence.restart.history, spec.objective, latest.tax)
         regret = -history.net_seconds if on else history.net_seconds
         change = regret > RESTARTS_TO_REPAY * evidence.restart.seconds
@@ -232,6 +235,8 @@ def _objection(
     slowdown = _ratio(first_token.seconds, first_token.seconds - first_token.net_seconds)
     if slowdown >= MUCH_WORSE_TTFT:
         return "ProtectsTTFT", f"turning off would make time to first token {slowdown:.1f}× as long"
+    if evidence.refilling and evidence.restart:
+        return "Refilling", "a restart is judged on a day's traffic, and part of that was missed"
     if evidence.refilling:
         return "Refilling", "the estimate reads low until the shadow cache has refilled"
     if held < duration_seconds(spec.min_dwell):

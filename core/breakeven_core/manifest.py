@@ -147,6 +147,8 @@ def _explain(problem: ErrorDetails) -> str:
     if problem["type"] == "extra_forbidden":
         return f"{name} is not a field; {_advice(place)}"
     wanted = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if problem["type"] == "value_error":  # our own checks, which name the field
+        return wanted
     if problem["type"] == "model_type":
         wanted = f"should hold fields, such as {', '.join(list(_fields_at(place))[:3])}"
     elif _is_duration(place):

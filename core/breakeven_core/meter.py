@@ -16,6 +16,7 @@ from breakeven_core.placement import mean_cost
 from breakeven_core.protocol import CacheLayout, EngineCounters, EngineState, ServedRequest
 from breakeven_core.shadow import Hit
 from breakeven_core.shadow_fleet import ShadowFleet
+from breakeven_core.traffic_shape import ShapeMeter
 
 DAY_SECONDS = 86_400
 # vLLM took 135 to 245 s to start cold on an H100.
@@ -56,6 +57,7 @@ class Meter:
         self.layout: CacheLayout | None = None
         """Of all engines together."""
         self.cost: CostModel | None = None
+        self.traffic = ShapeMeter()
         self._shadow: ShadowFleet | None = None
         self._restarts = 0
         self._engines: dict[str, EngineState] = {}
@@ -95,6 +97,7 @@ class Meter:
         self._engines = dict(states)
 
         engines = list(states.values())
+        self.traffic.read([state.load.running + state.load.waiting for state in engines], now)
         self.shares_decode = all(state.shares_decode for state in engines)
         capacity = sum(state.layout.capacity_blocks for state in engines)
         # In a rollout, follow the old layout until its last engine has gone.
@@ -127,6 +130,7 @@ class Meter:
             hit = hit._replace(shared_tokens=0)
         work = price(self.cost, self.batch, request.prompt_tokens, request.output_tokens, hit)
         self.add(work, finished)
+        self.traffic.serve(request.prompt_tokens, request.output_tokens)
         return hit
 
     def add(self, work: Work, finished: float) -> None:
@@ -136,6 +140,9 @@ class Meter:
         self._last_request = finished
         self._recent.add(finished, work, self.window / _MARKS_PER_WINDOW)
         self._daily.add(finished, work, DAY_SECONDS / _MARKS_PER_DAY)
+
+    def forget_history(self) -> None:
+        self._daily = Ledger(_MARKS_PER_DAY + 1)
 
     def lost_traffic(self, now: float) -> None:
         """The engines served requests that will never be counted here."""

@@ -2,16 +2,19 @@
 
 import re
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import ConfigDict, Field, StringConstraints
+from pydantic import ConfigDict, Field, StringConstraints, model_validator
 
 from breakeven_core.diagnosis import Misses
+from breakeven_core.runtimes import RUNTIME_CHECKS, VllmSpec, unhonoured
 from breakeven_core.settings import EngineSettings, Schema
 from breakeven_core.workload import (
+    DiskCacheVolume,
     HubSpec,
     ModelVolume,
     ObjectName,
+    PasswordSecret,
     PodSettings,
     RouterSpec,
     SecretName,
@@ -23,6 +26,10 @@ VERSION = "v1alpha1"
 
 Duration = Annotated[str, StringConstraints(pattern=r"^([0-9]{1,6}(ms|s|m|h))+$", max_length=32)]
 ServedName = Annotated[str, StringConstraints(min_length=1, max_length=256)]
+# They reach a pod in an annotation, and all of those together may take 256 KiB.
+_MAX_PINNED_BYTES = 200_000
+_TOO_MUCH_PINNED = f"pinnedPrefixes may take {_MAX_PINNED_BYTES:,} bytes in all"
+PinnedPrefix = Annotated[str, StringConstraints(min_length=1, max_length=_MAX_PINNED_BYTES)]
 _UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 
 
@@ -42,6 +49,12 @@ class CachingSpec(Schema):
     """How much recent traffic a decision looks at."""
     min_dwell: Duration = "10m"
     """The least time on before caching may turn off."""
+    tax: float | None = Field(None, ge=0, le=1)
+    """The objective's tax as measured elsewhere, such as `0.11`. It replaces any measured here."""
+    benchmark: Literal["Auto", "Never"] = "Auto"
+    """Whether the operator starts CacheBenchmarks itself, to measure vLLM's tax."""
+    benchmark_deadline: Duration = "2h"
+    """How long each of those may take."""
 
 
 class ServedModelSpec(PodSettings):
@@ -57,6 +70,21 @@ class ServedModelSpec(PodSettings):
                 "duration(self.startupTimeout) > duration('0s')",
                 "startupTimeout must be above 0s, or no engine could ever load",
             ),
+            *RUNTIME_CHECKS,
+            (
+                "!has(self.engine.diskCachePath) || has(self.diskCacheVolume) "
+                "|| has(self.podTemplate)",
+                "engine.diskCachePath needs a diskCacheVolume, or a volume from podTemplate",
+            ),
+            (
+                "!has(self.sharedCacheSecret) || has(self.engine.sharedCacheUrl)",
+                "sharedCacheSecret needs engine.sharedCacheUrl",
+            ),
+            (
+                "!has(self.pinnedPrefixes) || "
+                f"self.pinnedPrefixes.map(text, size(bytes(text))).sum() <= {_MAX_PINNED_BYTES}",
+                _TOO_MUCH_PINNED,
+            ),
         )
     )
 
@@ -68,14 +96,20 @@ class ServedModelSpec(PodSettings):
     """Other names that clients may put in `model`, beside the resource's own."""
     replicas: int = Field(1, ge=0, le=1024)
     """How many engines run."""
-    runtime: Literal["Breakeven"] = "Breakeven"
-    """The engine that runs the model."""
+    runtime: Literal["Breakeven", "VLLM"] = "Breakeven"
+    """The engine that runs the model: Breakeven's own, or stock vLLM behind an adapter."""
+    vllm: VllmSpec | None = None
     caching: CachingSpec = CachingSpec()
     engine: EngineSettings = EngineSettings()
+    pinned_prefixes: list[PinnedPrefix] = Field([], max_length=16)
+    """System prompts that each engine computes before it is ready, and never evicts."""
+    disk_cache_volume: DiskCacheVolume | None = None
+    shared_cache_secret: PasswordSecret | None = None
+    """The password of `engine.sharedCacheUrl`'s server."""
     paused: bool = False
     """Freezes toggles, benchmarks and rollouts. Serving, measuring and scaling go on."""
-    gpus: int = Field(1, ge=0, le=1)
-    """How many `nvidia.com/gpu` each engine takes. 0 for a CPU, or a device in `resources`."""
+    gpus: int = Field(1, ge=0, le=64)
+    """`nvidia.com/gpu` per engine: 0 for a CPU or a device in `resources`; above 1 for vLLM."""
     router: RouterSpec = RouterSpec()
     hub: HubSpec = HubSpec()
     model_volume: ModelVolume | None = None
@@ -89,6 +123,27 @@ class ServedModelSpec(PodSettings):
     """How long an engine may take to download and load the model before it is restarted."""
     drain_timeout: Duration = "5m"
     """How long open requests may take to finish when a pod stops."""
+
+    @model_validator(mode="after")
+    def _can_be_honoured(self) -> Self:
+        if refusal := next(unhonoured(self.model_dump()), None):
+            raise ValueError(refusal)
+        if sum(len(text.encode()) for text in self.pinned_prefixes) > _MAX_PINNED_BYTES:
+            raise ValueError(_TOO_MUCH_PINNED)
+        return self
+
+
+class RestartStatus(Schema):
+    """The latest toggle of engines that must restart for it, unless that has succeeded."""
+
+    phase: Literal["Rolling", "RolledBack"]
+    """`RolledBack`: the new engines did not get ready, so the old mode is back."""
+    time: datetime | None = None
+    """When it last made progress, or was rolled back. It is left out during a pause."""
+    ready: int = 0
+    """The most engines that have been ready in the new mode."""
+    message: str | None = None
+    """Why it was rolled back."""
 
 
 class CachingStatus(Schema):
@@ -111,6 +166,7 @@ class CachingStatus(Schema):
     last_transition_time: datetime
     """When `enabled` last changed."""
     misses: Misses | None = None
+    restart: RestartStatus | None = None
 
 
 class Condition(Schema):

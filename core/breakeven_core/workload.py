@@ -11,6 +11,7 @@ ObjectName = Annotated[
 ]
 Image = Annotated[str, StringConstraints(pattern=r"^\S+$", max_length=512)]
 
+_SECRET_KEY = r"^[-._a-zA-Z0-9]+$"
 _QUANTITY = r"^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]+)?$"
 Quantity = Annotated[
     int | Annotated[str, StringConstraints(pattern=_QUANTITY)],
@@ -81,7 +82,7 @@ class SecretName(Schema):
 class SecretKey(SecretName):
     """One entry of a Secret in the same namespace."""
 
-    key: str = Field("token", pattern=r"^[-._a-zA-Z0-9]+$", max_length=253)
+    key: str = Field("token", pattern=_SECRET_KEY, max_length=253)
     """The entry's key."""
 
 
@@ -101,6 +102,20 @@ class ModelVolume(Schema):
 
     claim_name: ObjectName
     """A PersistentVolumeClaim in the same namespace, which every node with a pod can mount."""
+
+
+class DiskCacheVolume(Schema):
+    """Turns the disk tier on, with a volume that outlives pods, at `engine.diskCachePath`."""
+
+    claim_name: ObjectName
+    """A PersistentVolumeClaim in the same namespace, which every node with an engine can mount."""
+
+
+class PasswordSecret(SecretKey):
+    """One entry of a Secret in the same namespace."""
+
+    key: str = Field("password", pattern=_SECRET_KEY, max_length=253)
+    """The entry's key."""
 
 
 class PodMetadata(Schema):
@@ -138,3 +153,5 @@ class RouterSpec(PodSettings):
 
     replicas: int = Field(2, ge=1, le=64)
     """How many routers run. They spread over nodes where they can."""
+    max_queued: int | None = Field(None, ge=1, le=1_000_000)
+    """How many requests may wait in a router, for each ready engine. More are answered with 429."""

@@ -199,11 +199,53 @@ spec:
                 type: integer
                 default: 1
               runtime:
-                description: The engine that runs the model.
-                type: string
+                description: 'The engine that runs the model: Breakeven''s own, or stock vLLM behind an
+                  adapter.'
                 enum:
                 - Breakeven
+                - VLLM
+                type: string
                 default: Breakeven
+              vllm:
+                description: 'Settings for `runtime: VLLM`. `image` names vLLM''s image.'
+                properties:
+                  args:
+                    description: More arguments for `vllm serve`, such as `--quantization=awq`.
+                    items:
+                      maxLength: 2048
+                      type: string
+                    maxItems: 64
+                    type: array
+                type: object
+                x-kubernetes-validations:
+                - message: 'args cannot hold --host, --port, --uds, --root-path, --https, --ssl-keyfile,
+                    --ssl-certfile, --ssl-ca-certs, --grpc, --grpc-port: vLLM listens on loopback, behind
+                    the adapter'
+                  rule: '!has(self.args) || !self.args.exists(a, a.matches(''^--(host|port|uds|root[-_]path|https|ssl[-_]keyfile|ssl[-_]certfile|ssl[-_]ca[-_]certs|grpc|grpc[-_]port)([=.]|$)''))'
+                - message: 'args cannot hold --api-key: the router checks the keys'
+                  rule: '!has(self.args) || !self.args.exists(a, a.matches(''^--(api[-_]key)([=.]|$)''))'
+                - message: 'args cannot hold --enable-prefix-caching, --no-enable-prefix-caching: spec.caching.mode
+                    sets it'
+                  rule: '!has(self.args) || !self.args.exists(a, a.matches(''^--(enable[-_]prefix[-_]caching|no[-_]enable[-_]prefix[-_]caching)([=.]|$)''))'
+                - message: 'args cannot hold --model, --revision, --served-model-name: spec.model, spec.revision
+                    and spec.servedNames set it'
+                  rule: '!has(self.args) || !self.args.exists(a, a.matches(''^--(model|revision|served[-_]model[-_]name)([=.]|$)''))'
+                - message: 'args cannot hold --shutdown-timeout: spec.drainTimeout sets it'
+                  rule: '!has(self.args) || !self.args.exists(a, a.matches(''^--(shutdown[-_]timeout)([=.]|$)''))'
+                - message: 'args cannot hold --kv-events-config, --disable-log-stats, --no-enable-prompt-tokens-details:
+                    the adapter needs vLLM''s events, metrics and usage'
+                  rule: '!has(self.args) || !self.args.exists(a, a.matches(''^--(kv[-_]events[-_]config|disable[-_]log[-_]stats|no[-_]enable[-_]prompt[-_]tokens[-_]details)([=.]|$)''))'
+                - message: 'args cannot hold --trust-remote-code: it runs code from the model''s repository'
+                  rule: '!has(self.args) || !self.args.exists(a, a.matches(''^--(trust[-_]remote[-_]code)([=.]|$)''))'
+                - message: 'args cannot hold --config: a file''s arguments cannot be checked; list them
+                    here'
+                  rule: '!has(self.args) || !self.args.exists(a, a.matches(''^--(config)([=.]|$)''))'
+                - message: 'args cannot hold --help, --headless: vLLM would not serve'
+                  rule: '!has(self.args) || !self.args.exists(a, a.matches(''^--(help|headless)([=.]|$)''))'
+                - message: 'args cannot hold --nnodes, --node-rank, --master-addr, --data-parallel-rank,
+                    --data-parallel-start-rank, --data-parallel-address, --data-parallel-hybrid-lb, --data-parallel-external-lb,
+                    --data-parallel-multi-port-external-lb: a replica is one pod, with all of its ranks'
+                  rule: '!has(self.args) || !self.args.exists(a, a.matches(''^--(nnodes|node[-_]rank|master[-_]addr|data[-_]parallel[-_]rank|data[-_]parallel[-_]start[-_]rank|data[-_]parallel[-_]address|data[-_]parallel[-_]hybrid[-_]lb|data[-_]parallel[-_]external[-_]lb|data[-_]parallel[-_]multi[-_]port[-_]external[-_]lb)([=.]|$)''))'
               caching:
                 description: When the model's engines cache prefixes.
                 properties:
@@ -235,6 +277,26 @@ spec:
                     pattern: ^([0-9]{1,6}(ms|s|m|h))+$
                     type: string
                     default: 10m
+                  tax:
+                    maximum: 1
+                    minimum: 0
+                    type: number
+                    description: The objective's tax as measured elsewhere, such as `0.11`. It replaces
+                      any measured here.
+                  benchmark:
+                    description: Whether the operator starts CacheBenchmarks itself, to measure vLLM's
+                      tax.
+                    enum:
+                    - Auto
+                    - Never
+                    type: string
+                    default: Auto
+                  benchmarkDeadline:
+                    description: How long each of those may take.
+                    maxLength: 32
+                    pattern: ^([0-9]{1,6}(ms|s|m|h))+$
+                    type: string
+                    default: 2h
                 type: object
                 default: {}
               engine:
@@ -320,21 +382,57 @@ spec:
                     default: 32Gi
                   sharedCacheUrl:
                     maxLength: 512
-                    pattern: ^rediss?://[^@\s]+$
+                    pattern: ^rediss?://([^:@/?\s]+@)?[^@/?\s]+(/[0-9]*)?$
                     type: string
-                    description: A Valkey or Redis server for all replicas, as `redis://HOST:PORT/DB`,
-                      with no password.
+                    description: 'A Valkey or Redis server for all replicas: `redis[s]://[USER@]HOST[:PORT][/DB]`.'
                 type: object
                 default: {}
+              pinnedPrefixes:
+                description: System prompts that each engine computes before it is ready, and never evicts.
+                items:
+                  maxLength: 200000
+                  minLength: 1
+                  type: string
+                maxItems: 16
+                type: array
+              diskCacheVolume:
+                description: Turns the disk tier on, with a volume that outlives pods, at `engine.diskCachePath`.
+                properties:
+                  claimName:
+                    description: A PersistentVolumeClaim in the same namespace, which every node with
+                      an engine can mount.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                    type: string
+                required:
+                - claimName
+                type: object
+              sharedCacheSecret:
+                description: The password of `engine.sharedCacheUrl`'s server.
+                properties:
+                  name:
+                    description: The Secret's name.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                    type: string
+                  key:
+                    description: The entry's key.
+                    maxLength: 253
+                    pattern: ^[-._a-zA-Z0-9]+$
+                    type: string
+                    default: password
+                required:
+                - name
+                type: object
               paused:
                 description: Freezes toggles, benchmarks and rollouts. Serving, measuring and scaling
                   go on.
                 type: boolean
                 default: false
               gpus:
-                description: How many `nvidia.com/gpu` each engine takes. 0 for a CPU, or a device in
-                  `resources`.
-                maximum: 1
+                description: '`nvidia.com/gpu` per engine: 0 for a CPU or a device in `resources`; above
+                  1 for vLLM.'
+                maximum: 64
                 minimum: 0
                 type: integer
                 default: 1
@@ -430,6 +528,12 @@ spec:
                     minimum: 1
                     type: integer
                     default: 2
+                  maxQueued:
+                    maximum: 1000000
+                    minimum: 1
+                    type: integer
+                    description: How many requests may wait in a router, for each ready engine. More are
+                      answered with 429.
                 type: object
                 default: {}
               hub:
@@ -525,6 +629,37 @@ spec:
               rule: '!self.hub.offline || has(self.modelVolume) || self.model.startsWith(''/'')'
             - message: startupTimeout must be above 0s, or no engine could ever load
               rule: duration(self.startupTimeout) > duration('0s')
+            - message: 'vllm needs runtime: VLLM'
+              rule: self.runtime == 'VLLM' || !has(self.vllm)
+            - message: 'pinnedPrefixes needs runtime: Breakeven: vLLM cannot keep a prefix from being
+                evicted'
+              rule: self.runtime == 'Breakeven' || !has(self.pinnedPrefixes)
+            - message: 'engine.kvCacheTokens needs runtime: Breakeven: give vLLM --kv-cache-memory-bytes
+                in vllm.args'
+              rule: self.runtime == 'Breakeven' || !has(self.engine.kvCacheTokens)
+            - message: 'engine.hostCacheSize needs runtime: Breakeven: give vLLM --kv-offloading-size
+                in vllm.args'
+              rule: self.runtime == 'Breakeven' || !has(self.engine.hostCacheSize)
+            - message: 'engine.diskCachePath needs runtime: Breakeven'
+              rule: self.runtime == 'Breakeven' || !has(self.engine.diskCachePath)
+            - message: 'engine.diskCacheSize needs runtime: Breakeven'
+              rule: self.runtime == 'Breakeven' || !has(self.engine.diskCacheSize) || self.engine.diskCacheSize
+                == '32Gi'
+            - message: 'engine.sharedCacheUrl needs runtime: Breakeven'
+              rule: self.runtime == 'Breakeven' || !has(self.engine.sharedCacheUrl)
+            - message: 'diskCacheVolume needs runtime: Breakeven'
+              rule: self.runtime == 'Breakeven' || !has(self.diskCacheVolume)
+            - message: 'sharedCacheSecret needs runtime: Breakeven'
+              rule: self.runtime == 'Breakeven' || !has(self.sharedCacheSecret)
+            - message: 'gpus above 1 needs runtime: VLLM, since Breakeven''s engine runs on one GPU'
+              rule: self.runtime == 'VLLM' || self.gpus <= 1
+            - message: engine.diskCachePath needs a diskCacheVolume, or a volume from podTemplate
+              rule: '!has(self.engine.diskCachePath) || has(self.diskCacheVolume) || has(self.podTemplate)'
+            - message: sharedCacheSecret needs engine.sharedCacheUrl
+              rule: '!has(self.sharedCacheSecret) || has(self.engine.sharedCacheUrl)'
+            - message: pinnedPrefixes may take 200,000 bytes in all
+              rule: '!has(self.pinnedPrefixes) || self.pinnedPrefixes.map(text, size(bytes(text))).sum()
+                <= 200000'
           status:
             description: What Breakeven last saw.
             properties:
@@ -630,6 +765,31 @@ spec:
                     - noCheckpoint
                     - cachingOff
                     - otherTenant
+                    type: object
+                  restart:
+                    description: The latest toggle of engines that must restart for it, unless that has
+                      succeeded.
+                    properties:
+                      phase:
+                        description: '`RolledBack`: the new engines did not get ready, so the old mode
+                          is back.'
+                        enum:
+                        - Rolling
+                        - RolledBack
+                        type: string
+                      time:
+                        format: date-time
+                        type: string
+                        description: When it last made progress, or was rolled back. It is left out during
+                          a pause.
+                      ready:
+                        description: The most engines that have been ready in the new mode.
+                        type: integer
+                      message:
+                        type: string
+                        description: Why it was rolled back.
+                    required:
+                    - phase
                     type: object
                 required:
                 - enabled
