@@ -17,8 +17,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from breakeven_core.conversation import template_messages
 from breakeven_core.mixing import mixed
-from breakeven_core.prompts import Body, plain_prompt, template_messages
+from breakeven_core.prompts import Body, plain_prompt
 
 Column: TypeAlias = NDArray[np.uint64]
 

@@ -1,14 +1,14 @@
 """Request body → prompt tokens. Routers and engines run this same code, so their hashes agree."""
 
 import contextlib
+import inspect
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jinja2
-import msgspec
-
+from breakeven_core import conversation
 from breakeven_core.errors import ModelError, RequestError
 from breakeven_core.hashing import Tokens, as_tokens
 from breakeven_core.segments import SegmentEncoder
@@ -19,6 +19,7 @@ Body = dict[str, Any]
 # for the model is first counted a slice at a time, which stops as soon as the answer is known.
 _SLICE_CHARS = 1 << 17
 _USUAL_CHARS_PER_TOKEN = 5
+_MOST_CHARS_PER_TOKEN = 16  # on average. Only runs of one character come near it.
 _TOKENS_PER_CUT = 64  # more than a cut between slices can add
 
 
@@ -45,8 +46,13 @@ class Prompter:
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
         self.eos_token_id: int | None = self._template.eos_token_id
+        self.chat_template = str(self._template.chat_template or "")
+        """Its source. Where a model has several, all of them."""
+        self.knows_tools = bool(re.search(r"\btools\b", self.chat_template))
+        parameters = inspect.signature(self._template.apply_chat_template).parameters
+        self._reserved = frozenset({*parameters, "self", "messages"} - {"documents"})
         self._segments = SegmentEncoder(
-            self.tokenizer, f"{self._template.chat_template} {self._template.eos_token}"
+            self.tokenizer, f"{self.chat_template} {self._template.eos_token}"
         )
         self._start = self._encode("", special=True)
         self._adds_only_a_start = self._encode("a", special=True) == self._start + self._encode("a")
@@ -75,42 +81,57 @@ class Prompter:
         salt: str = "",
     ) -> Prompt:
         """Resume points cost two more renderings, and only hybrid models need them."""
-        messages = template_messages(body)
-        text = self._render(body, messages, header=True)
+        messages, arguments = self._template_inputs(body)
+        text = self._render(messages, arguments, header=True)
         self._refuse_huge(text, max_tokens)
         tokens = self._segments.encode(text, salt)
         if not resume_points:
             return Prompt(tokens)
-        header = text[_shared_length(text, self._render(body, messages, header=False)) :]
+        header = text[_shared_length(text, self._render(messages, arguments, header=False)) :]
         before_header = len(tokens) - len(self._encode(header))
-        system = self._segments.encode(self._system_text(body, messages, text), salt)
+        system = self._segments.encode(self._system_text(messages, arguments, text), salt)
         return Prompt(tokens, (len(system), before_header))
 
-    def _system_text(self, body: Body, messages: list[Body], text: str) -> str:
+    def _template_inputs(self, body: Body) -> tuple[list[Body], Body]:
+        if not self.chat_template:
+            raise RequestError("this model has no chat template: use /v1/completions")
+        messages, tools = conversation.template_messages(body), conversation.template_tools(body)
+        conversation.fit_to_template(messages, self.chat_template)
+        if tools and not self.knows_tools:
+            messages, tools = conversation.with_tools_as_text(messages, tools), None
+        arguments = conversation.template_arguments(body, self.chat_template, self._reserved)
+        return messages, {**arguments, "tools": tools}
+
+    def _system_text(self, messages: list[Body], arguments: Body, text: str) -> str:
         """What every conversation with this system prompt and these tools shares."""
         system = messages[:1] if messages[0]["role"] in ("system", "developer") else []
-        other = self._render(body, [*system, {"role": "user", "content": "\x1f"}], header=False)
-        return text[: _shared_length(text, other)]
+        other = [*system, {"role": "user", "content": "\x1f"}]
+        return text[: _shared_length(text, self._render(other, arguments, header=False))]
 
     def _refuse_huge(self, text: str, max_tokens: int | None) -> None:
         if max_tokens is None or len(text) < _SLICE_CHARS + max_tokens * _USUAL_CHARS_PER_TOKEN:
             return
-        at_least = 0
+        at_least, most_chars = 0, _SLICE_CHARS + max_tokens * _MOST_CHARS_PER_TOKEN
         for start in range(0, len(text), _SLICE_CHARS):
             at_least += len(self._encode(text[start : start + _SLICE_CHARS])) - _TOKENS_PER_CUT
             if at_least > max_tokens:
                 raise too_long(at_least, max_tokens)
+            if len(text) > most_chars:
+                raise RequestError(
+                    f"the prompt has {len(text)} characters, but this model's maximum context "
+                    f"length is {max_tokens} tokens, or {most_chars} characters: shorten it",
+                    code="context_length_exceeded",
+                )
 
-    def _render(self, body: Body, messages: list[Body], *, header: bool) -> str:
-        if not self._template.chat_template:
-            raise RequestError("this model has no chat template: use /v1/completions")
+    def _render(self, messages: list[Body], arguments: Body, *, header: bool) -> str:
         try:
             text = self._template.apply_chat_template(
-                messages, tools=body.get("tools"), add_generation_prompt=header, tokenize=False
+                messages, add_generation_prompt=header, tokenize=False, **arguments
             )
-        except (jinja2.TemplateError, TypeError, ValueError, RecursionError) as error:
+        except Exception as error:  # a template is a program, and the messages are its input
             raise RequestError(
-                f"the model's chat template refused these messages: {error}", param="messages"
+                f"the model's chat template refused these messages: {str(error)[:300]}",
+                param="messages",
             ) from error
         return str(text)
 
@@ -127,17 +148,10 @@ def plain_prompt(body: Body) -> "str | Tokens":
         prompt = prompt[0]
     if isinstance(prompt, str):
         return prompt
-    if isinstance(prompt, list):
-        with contextlib.suppress(TypeError, OverflowError):
+    if isinstance(prompt, list) and set(map(type, prompt)) <= {int}:
+        with contextlib.suppress(OverflowError):
             return as_tokens(prompt)
     raise RequestError("prompt must be one string or one list of token ids", param="prompt")
-
-
-def template_messages(body: Body) -> list[Body]:
-    messages = body.get("messages")
-    if not isinstance(messages, list) or not messages:
-        raise RequestError("messages must be a list with a message in it", param="messages")
-    return [_for_template(message, index) for index, message in enumerate(messages)]
 
 
 def too_long(prompt_tokens: int, max_tokens: int) -> RequestError:
@@ -152,36 +166,3 @@ def _shared_length(one: str, other: str) -> int:
     if one.startswith(other):
         return len(other)
     return len(os.path.commonprefix([one, other]))  # noqa: RUF071
-
-
-def _for_template(message: object, index: int) -> Body:
-    """Templates expect content as one string and tool arguments as objects."""
-    where = f"messages[{index}]"
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        raise RequestError(f"{where} must be an object with a role", param=where)
-    shaped = {**message, "content": _text_of(message.get("content"), where)}
-    if calls := shaped.pop("tool_calls", None):
-        try:
-            shaped["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
-        except (TypeError, KeyError, msgspec.DecodeError, AttributeError, RecursionError):
-            raise RequestError(
-                f"{where}.tool_calls must list functions whose arguments are JSON", param=where
-            ) from None
-    return shaped
-
-
-def _text_of(content: object, where: str) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    if isinstance(content, list) and all(
-        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
-    ):
-        return "\n".join(part["text"] for part in content)
-    raise RequestError(f"{where}.content must be a string or a list of text parts", param=where)
-
-
-def _with_parsed_arguments(call: Body) -> Body:
-    arguments = call["function"].get("arguments") or {}
-    if isinstance(arguments, str):
-        arguments = msgspec.json.decode(arguments)
-    return {**call, "function": {**call["function"], "arguments": arguments}}

@@ -21,12 +21,14 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
+from breakeven_core import bounded_json
 from breakeven_core.errors import ConfigError, RequestError
 
 log = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 32 << 20
 OPEN_PATHS = frozenset({"/health", "/healthz", "/readyz", "/metrics"})
+_MOST_FIELDS = 256
 _QUIET_SECONDS = 1.0
 
 
@@ -82,11 +84,21 @@ async def read_body(request: web.Request) -> bytes:
 
 def parse_body(data: bytes | memoryview) -> dict[str, Any]:
     """Editors and shells on Windows start a file with a byte-order mark, which is let through."""
+    if len(data) > MAX_BODY_BYTES:
+        raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, len(data))
+    data = bytes(data).removeprefix(BOM_UTF8)
+    bounded_json.require_few_values(data, "the body")
     try:
-        return msgspec.json.decode(data[3:] if data[:3] == BOM_UTF8 else data, type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        body = msgspec.json.decode(data, type=dict[str, Any])
+    except RecursionError:
+        raise bounded_json.too_deep("the body") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
         cause = error.reason if isinstance(error, UnicodeDecodeError) else error
         raise RequestError(f"the body must be a JSON object in UTF-8: {cause}") from None
+    if len(body) > _MOST_FIELDS:
+        raise RequestError(f"the body is over the limit of {_MOST_FIELDS} fields")
+    bounded_json.require_shallow(body, "the body")
+    return body
 
 
 def json_response(value: object, status: int = 200) -> web.Response:

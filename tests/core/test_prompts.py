@@ -35,7 +35,7 @@ def test_a_completion_takes_text_or_ids_bare_or_in_a_list(prompter, prompt):
     assert list(prompter.completion({"prompt": prompt}).tokens) == [104, 105]
 
 
-@pytest.mark.parametrize("prompt", [None, 7, ["a", "b"], [-1], [1 << 32], [1.5], [[1], [2]]])
+@pytest.mark.parametrize("prompt", [None, 7, ["a", "b"], [-1], [1 << 32], [1.5], [True], [[1], [2]]])
 def test_any_other_prompt_is_refused(prompter, prompt):
     with pytest.raises(RequestError, match="prompt must be"):
         prompter.completion({"prompt": prompt})
