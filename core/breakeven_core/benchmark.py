@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from breakeven_core.settings import Schema
 
@@ -72,6 +72,23 @@ class BenchResult(Schema):
     """On the mean time to first token."""
 
 
+class Prices(Schema):
+    """The cost model with caching off: seconds of engine time per unit of work."""
+
+    model_config = ConfigDict(alias_generator=None)  # the names are `CostModel`'s
+
+    step: float = Field(ge=0)
+    """Per step."""
+    prefill_token: float = Field(ge=0)
+    """Per prompt token."""
+    prefill_pair: float = Field(ge=0)
+    """Per pair of prompt tokens that attention visits."""
+    decode_token: float = Field(ge=0)
+    """Per generated token."""
+    decode_pair: float = Field(ge=0)
+    """Per token of context that a generated token attends to."""
+
+
 class BenchSummary(Schema):
     """What caching costs and saves."""
 
@@ -83,3 +100,4 @@ class BenchSummary(Schema):
     """The result at the highest concurrency, in a sentence."""
     results: list[BenchResult]
     """One for each concurrency."""
+    cost: Prices | None = None

@@ -23,6 +23,15 @@ COST_PATH = "/engine/cost"
 EVENTS_PATH = "/engine/events"
 # Router: GET `?model=NAME&after=SEQUENCE` gives a msgpack `TrafficPage`.
 TRAFFIC_PATH = "/router/traffic"
+# vLLM's other APIs, which routers and adapters pass on. They take a `Handoff` too.
+PASSED_PATHS = (
+    "/v1/responses",
+    "/v1/messages",
+    "/v1/messages/count_tokens",
+    "/v1/embeddings",
+    "/tokenize",
+    "/detokenize",
+)
 
 ENGINE_HEADER = "x-breakeven-engine"
 # A router that has tokenized a prompt appends a msgpack `Handoff` to the client's JSON body, and
@@ -49,6 +58,10 @@ class Receipt(msgspec.Struct):
     """The generated ids. The engine caches the whole blocks of prompt + output[:-1]."""
     first_token_seconds: float | None = None
     """From the request's arrival at the engine. A router cannot see this in a whole reply."""
+    prompt: bytes = b""
+    """The prompt's ids, if the engine made other ones than it was handed."""
+    output_tokens: int = 0
+    """How many were generated, if `output` is empty because their ids are not known."""
 
 
 class CacheLayout(msgspec.Struct, frozen=True):
@@ -144,6 +157,12 @@ class EngineState(msgspec.Struct):
     """Whether requests that share cached blocks also read them only once per decode step."""
     tiers: list[TierState] = []
     """Fastest first."""
+    is_vllm: bool = False
+    """It renders prompts as vLLM does, and serves `PASSED_PATHS`."""
+    lora_names: list[str] = []
+    """Other names for `model`, each with a cache of its own."""
+    ranks: int = 1
+    """How many separate caches share `layout.capacity_blocks`: one per data-parallel rank."""
 
 
 class CachingSwitch(msgspec.Struct):

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
+from typing import Any
 
 import msgspec
 
 from breakeven_bench.arms import intervals
 from breakeven_bench.arms.rounds import ARMS, Round, Run
-from breakeven_core.benchmark import BenchResult, BenchSettings, BenchSummary, Interval
+from breakeven_core.benchmark import BenchResult, BenchSettings, BenchSummary, Interval, Prices
 from breakeven_core.decision import Balance, percent
 from breakeven_core.ledger import Work, price
 from breakeven_core.protocol import EngineCounters, EngineState
@@ -59,11 +60,10 @@ class Findings(BenchSummary):
     trace: str | None
     details: list[Detail]
     engine: EngineFacts | None
-    cost: dict[str, float] | None
-    layout: dict[str, int | str] | None
+    layout: dict[str, Any] | None
 
     def summary(self) -> BenchSummary:
-        return BenchSummary(device=self.device, message=self.message, results=self.results)
+        return BenchSummary(**{name: getattr(self, name) for name in BenchSummary.model_fields})
 
 
 def find(
@@ -87,7 +87,7 @@ def find(
             _detail(streams, rounds, state, not trace) for streams, rounds in measured.items()
         ],
         engine=_facts(state) if state else None,
-        cost=msgspec.structs.asdict(state.cost) if state else None,
+        cost=Prices(**msgspec.structs.asdict(state.cost)) if state else None,
         layout=msgspec.structs.asdict(state.layout) if state else None,
     )
 

@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from breakeven_core.cost import CostModel, StepShape, attention_pairs
-from breakeven_engine.cost_fit import CostFit
+from breakeven_core.cost_fit import CostFit
 
 TRUE = CostModel(5e-3, 2e-5, 1e-9, 1e-5, 4e-8)
 

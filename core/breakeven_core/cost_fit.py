@@ -1,4 +1,4 @@
-"""Fits the cost model to the engine's own steps."""
+"""Fits the cost model to timed pieces of work, such as the steps of an engine."""
 
 import numpy as np
 from numpy.typing import NDArray
