@@ -27,6 +27,8 @@ from breakeven_core.mode import Mode, on_off
 from breakeven_core.protocol import CachingSwitch, EngineState, ServedRequest, TrafficPage
 from breakeven_core.resources import CachingSpec, CachingStatus
 from breakeven_core.restart import Replicas
+from breakeven_core.restoring import pooled_layout
+from breakeven_core.sizing import SizeAdvisor
 from breakeven_core.traffic_shape import TrafficShape
 
 log = logging.getLogger(__name__)
@@ -108,6 +110,7 @@ class ControlLoop:
         now = self._clock.monotonic()
         self._meter = Meter(window_seconds(self._fleet.caching))
         self._diagnosis = LiveDiagnosis()
+        self._sizing = SizeAdvisor(stored.size_advice if stored else None)
         self._mode = Mode(self._fleet.caching, stored, now, self._clock.date())
         if stored:
             self._meter.taxes = None if stored.tax is None else Taxes(stored.tax, stored.tax)
@@ -245,14 +248,17 @@ class ControlLoop:
             more = page.more and bool(page.requests)
 
     async def _count(self) -> None:
-        self._meter.read_engines(self._states, self._clock.monotonic())
-        if self._meter.layout is None:
+        meter = self._meter
+        meter.read_engines(self._states, self._clock.monotonic())
+        if meter.layout is None or meter.cost is None:
             return
-        self._diagnosis.model(self._meter.layout, len(self._states), self._meter.window)
+        pooled = pooled_layout(meter.layout, meter.caches, meter.tiers, meter.cost)
+        self._diagnosis.model(pooled, meter.caches, meter.window)
+        self._sizing.model(meter.layout, meter.caches, meter.tiers, pooled)
         requests, self._uncounted, self._uncounted_bytes = self._uncounted, [], 0
         requests.sort(key=lambda timed: timed[0])
         for number, (finished, request) in enumerate(requests, 1):
-            self._meter.serve(request, finished)
+            self._sizing.serve(request, meter.serve(request, finished).tokens)
             self._diagnosis.serve(request, finished)
             if number % 64 == 0:  # other models, and in `up` the router, share this event loop
                 await asyncio.sleep(0)
@@ -279,6 +285,7 @@ class ControlLoop:
         mode, date = self._mode, self._clock.date()
         mode.settle(evidence, fleet.caching, fleet.replicas, now, date, paused=fleet.paused)
         mode.status.misses = self._diagnosis.misses() or mode.status.misses
+        mode.status.size_advice = self._sizing.advice
 
 
 def _cost(fleet: Fleet) -> CostModel | None:

@@ -4,15 +4,16 @@ There is no I/O and no clock here, so the simulator runs the same code as the ro
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from zlib import crc32
 
 from breakeven_core.cost import CostModel
 from breakeven_core.hashing import checkpoint_key
-from breakeven_core.index import EngineIndex, Match
+from breakeven_core.index import EngineIndex, Match, leading_run
 from breakeven_core.placement import Candidate, Placer, branch_point, level_turnovers, mean_cost
 from breakeven_core.protocol import CacheEvent, CacheLayout, EngineState
+from breakeven_core.restoring import Restore, cheapest_restore
 from breakeven_core.reuse import planned_checkpoints, reusable_blocks
 
 _REPRICE_SECONDS = 1.0
@@ -80,15 +81,16 @@ class Replica:
         self._prefill_ends = now + load.prefill_seconds + sum(self._unreported)
         return True
 
-    def candidate(self, match: Match, prompt_mark: int, now: float) -> Candidate:
+    def candidate(self, hit: Restore, prompt_mark: int, now: float) -> Candidate:
         requests = self.open_requests + self._other_requests
         return Candidate(
-            match.resumed * self.state.layout.block_size,
+            hit.match.resumed * self.state.layout.block_size,
             requests,
             self._open_tokens + self._other_tokens,
             max(0.0, self._prefill_ends - now) if requests else 0.0,
             hash((self._seed, prompt_mark)),
             self.turnover,
+            hit.read_seconds,
         )
 
     def take(self, prompt_tokens: int, prefill_seconds: float, now: float) -> None:
@@ -117,7 +119,7 @@ class Booking:
     layout: CacheLayout
     predicted_tokens: int
     confirmed_tokens: int
-    """The part of the predicted hit that the engine's own events vouch for."""
+    """The part of the predicted hit that the engine's own events vouch for, on its device."""
     promised: list[int]
     open: bool = True
 
@@ -130,16 +132,17 @@ class Fleet:
 
     def book(self, job: Job, replicas: Sequence[Replica], now: float) -> Booking:
         """Picks one of `replicas`, and counts the request's load and blocks there at once."""
-        matches = [_match(job, replica) for replica in replicas]
+        cost, store = self._prices(replicas, now), _shared_store(job, replicas)
+        hits = [_restore(job, replica, store, cost) for replica in replicas]
+        matches = [hit.match for hit in hits]
         deepest = max(matches)
         keys = job.keys(replicas[matches.index(deepest)].state.layout)
         last_cached, first_new = branch_point(keys, deepest.matched)
         level_turnovers(replicas)
         candidates = [
-            replica.candidate(match, first_new, now)
-            for replica, match in zip(replicas, matches, strict=True)
+            replica.candidate(hit, first_new, now)
+            for replica, hit in zip(replicas, hits, strict=True)
         ]
-        cost = self._prices(replicas, now)
         lengths = job.prompt_tokens, job.max_output_tokens
         best = self._placer.place(candidates, *lengths, last_cached, cost)
 
@@ -151,7 +154,9 @@ class Fleet:
             keys = job.keys(layout)
             promised = [*keys[confirmed.matched :], *_checkpoints(job, layout, matches[best])]
         replica.index.promise(promised)
-        replica.take(job.prompt_tokens, cost.prefill(predicted, job.prompt_tokens), now)
+        replica.take(
+            job.prompt_tokens, candidates[best].prefill_seconds(job.prompt_tokens, cost), now
+        )
         confirmed_tokens = confirmed.resumed * layout.block_size
         return Booking(job, replica, layout, predicted, confirmed_tokens, promised)
 
@@ -189,6 +194,27 @@ def _match(job: Job, replica: Replica, *, promised: bool = True) -> Match:
         return Match()
     blocks = reusable_blocks(job.prompt_tokens, state.layout.block_size)
     return replica.index.match(job.keys(state.layout), blocks, promised=promised)
+
+
+def _restore(job: Job, replica: Replica, store: Container[int], cost: CostModel) -> Restore:
+    device, state = _match(job, replica), replica.state
+    if not (state.tiers and state.caching and job.prompt_tokens):
+        return Restore(device)
+    blocks = reusable_blocks(job.prompt_tokens, state.layout.block_size)
+    below = replica.index.match_below(job.keys(state.layout), blocks, device, store)
+    return cheapest_restore(device, below, state.layout, cost)
+
+
+def _shared_store(job: Job, replicas: Sequence[Replica]) -> Container[int]:
+    """All engines read one store. The one that has seen most of the prompt there knows best."""
+    best: Container[int] = ()
+    reached = 0
+    for replica in replicas:
+        if store := replica.index.store:
+            keys = job.keys(replica.state.layout)
+            if (further := leading_run(keys, reached, len(keys), store)) > reached:
+                best, reached = store, further
+    return best
 
 
 def _checkpoints(job: Job, layout: CacheLayout, match: Match) -> list[int]:

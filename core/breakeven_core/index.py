@@ -5,11 +5,12 @@ turn that follows a reply at once, so a routed request also *promises* the block
 """
 
 from bisect import bisect_left
-from collections import Counter, deque
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from breakeven_core.protocol import CacheEvent, EngineState
+from breakeven_core.hashing import checkpoint_key
+from breakeven_core.protocol import CacheEvent, EngineState, TierName, TierState
 from breakeven_core.reuse import resumable_blocks
 
 # When a reply ends, one event made before it may be on its way. The next one has its blocks.
@@ -28,6 +29,7 @@ class EngineIndex:
         self.state: EngineState | None = None
         self._sequence = 0
         self._held: set[int] = set()
+        self._tiers: defaultdict[TierName, set[int]] = defaultdict(set)
         self._promised: Counter[int] = Counter()
         self._expiring: deque[list[int]] = deque([] for _ in range(_EVENTS_TO_CONFIRM))
 
@@ -47,6 +49,7 @@ class EngineIndex:
         if event.state.caching:
             self._held.difference_update(event.removed)
             self._held.update(event.stored)
+        self._follow_tiers(event)
         # A snapshot settles every finished request, and so does the death of their engine.
         for _ in range(_EVENTS_TO_CONFIRM if event.snapshot else 1):
             self.withdraw(self._expiring.popleft())
@@ -68,6 +71,32 @@ class EngineIndex:
             return Match(matched, matched)
         return Match(matched, resumable_blocks(keys, matched, self if promised else held))
 
+    def match_below(
+        self, keys: Sequence[int], blocks: int, device: Match, store: Container[int]
+    ) -> Iterator[tuple[TierState, Match]]:
+        """How far each tier takes the `device`'s match on. `store` stands for the shared one."""
+        assert self.state is not None
+        matched, resumed = device
+        above: list[Container[int]] = [self._held, self._promised]
+        for tier in self.state.tiers:
+            held = store if tier.name == "shared" else self._tiers[tier.name]
+            earlier, matched = matched, leading_run(keys, matched, blocks, held)
+            if not self.state.layout.checkpoint_blocks:
+                resumed = matched
+            else:
+                resumed = _deepest_checkpoint(keys, resumed, matched, held) or resumed
+                for other in above:  # their checkpoints may have lacked only the KV
+                    resumed = (
+                        _deepest_checkpoint(keys, max(earlier, resumed), matched, other) or resumed
+                    )
+                above.append(held)
+            yield tier, Match(matched, resumed)
+
+    @property
+    def store(self) -> Container[int]:
+        """What this engine has put in the shared store, or found there."""
+        return self._tiers["shared"]
+
     def promise(self, keys: Iterable[int]) -> None:
         """Credits `keys` until they are passed to `withdraw` or `hand_over`."""
         self._promised.update(keys)
@@ -81,3 +110,24 @@ class EngineIndex:
     def hand_over(self, keys: Iterable[int]) -> None:
         """Ends a promise that was kept, once the engine's events have had time to say so."""
         self._expiring[-1].extend(keys)
+
+    def _follow_tiers(self, event: CacheEvent) -> None:
+        if event.snapshot:
+            self._tiers.clear()
+        for name, change in event.tiers.items():
+            self._tiers[name].difference_update(change.removed)
+            self._tiers[name].update(change.stored)
+        if not event.state.caching:  # memory is given back, while disk and store keep theirs
+            self._tiers.pop("host", None)
+
+
+def leading_run(keys: Sequence[int], start: int, end: int, held: Container[int]) -> int:
+    """Where the keys from `start` on stop being `held`."""
+    if start >= end or keys[start] not in held:
+        return start
+    return bisect_left(keys, True, start + 1, end, key=lambda key: key not in held)
+
+
+def _deepest_checkpoint(keys: Sequence[int], after: int, most: int, held: Container[int]) -> int:
+    places = range(most, after, -1) if held else ()
+    return next((place for place in places if checkpoint_key(keys[place - 1]) in held), 0)

@@ -36,13 +36,14 @@ class Work(NamedTuple):
 def price(cost: CostModel, batch: float, prompt_tokens: int, output_tokens: int, hit: Hit) -> Work:
     prefill = cost.prefill(0, prompt_tokens)
     decoded = max(output_tokens - 1, 0)  # the first token comes from the prefill
+    skipped = cost.prefill_token * hit.tokens + cost.prefill_pair * hit.squares / 2
     return Work(
         requests=1,
         prompt_tokens=prompt_tokens,
         hit_tokens=hit.tokens,
         prefill_seconds=prefill,
         decode_seconds=cost.decode(prompt_tokens, decoded, batch),
-        saved_seconds=cost.prefill_token * hit.tokens + cost.prefill_pair * hit.squares / 2,
+        saved_seconds=skipped - hit.read_seconds,
         prefill_squares=prefill**2,
         saved_variance=hit.variance * (prefill / max(prompt_tokens, 1)) ** 2,
         saved_decode_seconds=cost.decode_pair * hit.shared_tokens * decoded,

@@ -4,7 +4,7 @@ Times are seconds on any clock that does not go back.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import msgspec
 import numpy as np
@@ -13,7 +13,13 @@ from breakeven_core.cost import CostModel
 from breakeven_core.decision import NEWEST_SPAN, Evidence, Restart, Taxes
 from breakeven_core.ledger import Ledger, Work, price
 from breakeven_core.placement import mean_cost
-from breakeven_core.protocol import CacheLayout, EngineCounters, EngineState, ServedRequest
+from breakeven_core.protocol import (
+    CacheLayout,
+    EngineCounters,
+    EngineState,
+    ServedRequest,
+    TierState,
+)
 from breakeven_core.shadow import Hit
 from breakeven_core.shadow_fleet import ShadowFleet
 from breakeven_core.traffic_shape import ShapeMeter
@@ -56,6 +62,10 @@ class Meter:
         self.restart_seconds = RESTART_SECONDS
         self.layout: CacheLayout | None = None
         """Of all engines together."""
+        self.caches = 1
+        """How many separate caches make up `layout`."""
+        self.tiers: Sequence[TierState] = ()
+        """Of each of them."""
         self.cost: CostModel | None = None
         self.traffic = ShapeMeter()
         self._shadow: ShadowFleet | None = None
@@ -74,12 +84,11 @@ class Meter:
         resized = self.layout and msgspec.structs.replace(
             self.layout, capacity_blocks=layout.capacity_blocks
         )
-        if self._shadow and resized == layout:
-            self._shadow.resize(layout.capacity_blocks, engines)
-        else:  # another model or block size, for which the engines start empty too
+        if not self._shadow or resized != layout:  # another model, which starts empty too
             self._shadow = ShadowFleet(layout, engines)
             self._gap_turnover = min(self._gap_turnover, 0)
-        self.layout, self.cost, self._restarts = layout, cost, restarts
+        self._shadow.resize(layout.capacity_blocks, engines, self.tiers)
+        self.layout, self.caches, self.cost, self._restarts = layout, engines, cost, restarts
 
     def read_engines(self, states: Mapping[str, EngineState], now: float) -> None:
         """Takes the last known state of each engine in the fleet, by any stable name."""
@@ -103,10 +112,11 @@ class Meter:
         # In a rollout, follow the old layout until its last engine has gone.
         seed = self.layout and self.layout.seed
         lead = next((state for state in engines if state.layout.seed == seed), engines[0])
+        self.tiers = lead.tiers
         self.model(
             msgspec.structs.replace(lead.layout, capacity_blocks=capacity),
             mean_cost([state.cost for state in engines]),
-            engines=len(engines),
+            engines=sum(state.ranks for state in engines),
             restarts=sum(not state.toggles_live for state in engines),
         )
 

@@ -45,6 +45,16 @@ class Candidate(NamedTuple):
     """Settles ties. It is a hash of engine and prompt, so every router settles them alike."""
     turnover: float = 0
     """How many times its cache has been filled. Where that is least, evictions are oldest."""
+    read_seconds: float = 0
+    """To bring its hit up from the tiers below the device."""
+
+    @property
+    def hit(self) -> tuple[int, float]:
+        """Of two, the greater is the better."""
+        return self.cached_tokens, -self.read_seconds
+
+    def prefill_seconds(self, prompt_tokens: int, cost: CostModel) -> float:
+        return self.read_seconds + cost.prefill(self.cached_tokens, prompt_tokens)
 
 
 class Placer:
@@ -125,7 +135,7 @@ def choose(
     waste = 0 if shared else _LOST_HIT_WEIGHT
 
     prefills = {
-        position: cost.prefill(candidates[position].cached_tokens, prompt_tokens)
+        position: candidates[position].prefill_seconds(prompt_tokens, cost)
         for position in _with_room(candidates, total)
     }
     least_prefill = min(prefills.values())
@@ -153,8 +163,9 @@ def _with_room(candidates: Sequence[Candidate], requests: int) -> list[int]:
     under_cap = {at: each for at, each in enumerate(candidates) if each.requests < cap}
     half_load = requests / len(candidates) / 2
     longest_queue = min(each.queue_seconds for each in under_cap.values()) + _FILLING_SECONDS
-    best_hit = max(each.cached_tokens for each in under_cap.values())
-    best = [at for at, each in under_cap.items() if each.cached_tokens == best_hit]
+    hits = {at: each.hit for at, each in under_cap.items()}
+    best_hit = max(hits.values())
+    best = [at for at, hit in hits.items() if hit == best_hit]
     return [
         at
         for at, each in under_cap.items()
@@ -172,11 +183,13 @@ def _with_prefix_shared(candidates: Sequence[Candidate]) -> Sequence[Candidate]:
     On a quiet fleet it draws them all to the engine that has it, which then evicts while other
     caches stand idle. From then on a copy elsewhere repays itself, so it is priced as made.
     """
-    longest = max(candidate.cached_tokens for candidate in candidates)
-    holders = min(each.turnover for each in candidates if each.cached_tokens == longest)
-    if holders < max(1, min(each.turnover for each in candidates) + _CROWDING_LEAD):
+    best = max(candidates, key=lambda candidate: (candidate.hit, -candidate.turnover))
+    if best.turnover < max(1, min(each.turnover for each in candidates) + _CROWDING_LEAD):
         return candidates
-    return [candidate._replace(cached_tokens=longest) for candidate in candidates]
+    return [
+        each._replace(cached_tokens=best.cached_tokens, read_seconds=best.read_seconds)
+        for each in candidates
+    ]
 
 
 def mean_cost(costs: Sequence[CostModel]) -> CostModel:

@@ -9,6 +9,7 @@ from pydantic import ConfigDict, Field, StringConstraints, model_validator
 from breakeven_core.diagnosis import Misses
 from breakeven_core.runtimes import RUNTIME_CHECKS, VllmSpec, unhonoured
 from breakeven_core.settings import EngineSettings, Schema
+from breakeven_core.sizing import SizeAdvice
 from breakeven_core.workload import (
     DiskCacheVolume,
     HubSpec,
@@ -166,6 +167,7 @@ class CachingStatus(Schema):
     last_transition_time: datetime
     """When `enabled` last changed."""
     misses: Misses | None = None
+    size_advice: SizeAdvice | None = None
     restart: RestartStatus | None = None
 
 

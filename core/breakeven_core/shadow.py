@@ -40,6 +40,8 @@ class Hit(NamedTuple):
     """Of `tokens`, from sampling."""
     shared_tokens: float = 0
     """How many of its tokens an earlier request is reading too, averaged over its decode."""
+    read_seconds: float = 0
+    """To bring it up from the tiers below the device."""
 
 
 @dataclass(slots=True, eq=False)

@@ -11,7 +11,7 @@ import msgspec
 
 from breakeven_core.errors import RequestError
 from breakeven_core.fleet import Job
-from breakeven_core.hashing import Tokens, as_tokens, block_digests, block_keys, root_digest
+from breakeven_core.hashing import Tokens, as_tokens, block_digests, block_keys, chain_start
 from breakeven_core.prompts import Body, Prompt, Prompter, too_long
 from breakeven_core.protocol import CacheLayout, EngineState, Handoff
 
@@ -37,7 +37,7 @@ class HashedPrompt:
         self.tokens = prompt.tokens
         self.resume_points = prompt.resume_points
         self.salt = salt
-        self._chains: dict[tuple[str, int], _Chain] = {}
+        self._chains: dict[tuple[object, ...], _Chain] = {}
 
     def job(self) -> Job:
         return Job(len(self.tokens), self.keys, self.resume_points, _max_output_tokens(self.body))
@@ -56,11 +56,12 @@ class HashedPrompt:
         return keys + array("Q", block_keys(block_digests(rest, layout.block_size, parent)))
 
     def _chain(self, layout: CacheLayout) -> _Chain:
-        scheme = layout.seed, layout.block_size
+        scheme = layout.seed, layout.block_size, layout.pinned
         if scheme not in self._chains:
-            keys, parent = array("Q"), root_digest(layout.seed, self.salt)
+            pinned, parent = chain_start(self.tokens, layout, self.salt)
+            keys = array("Q", block_keys(pinned))
             length = max(_RUN_TOKENS // layout.block_size, 1) * layout.block_size
-            for start in range(0, len(self.tokens), length):
+            for start in range(len(keys) * layout.block_size, len(self.tokens), length):
                 run = self.tokens[start : start + length].tobytes()
                 run_keys, parent = _hash_run(parent, run, layout.block_size)
                 keys += run_keys
@@ -90,7 +91,7 @@ async def hash_request(
     def work() -> HashedPrompt:
         try:
             if chat:
-                hybrid = any(layout.checkpoint_blocks for layout in layouts)
+                hybrid = any(each.checkpoint_blocks and not each.plain_lru for each in layouts)
                 prompt = prompter.chat(body, resume_points=hybrid, max_tokens=max_tokens, salt=salt)
             else:
                 prompt = prompter.completion(body, max_tokens=max_tokens, salt=salt)

@@ -281,3 +281,23 @@ async def test_the_loop_outlives_a_backend_that_fails_and_steps_when_woken(world
     world.loop.wake()
     assert (await reports.get()).flipped
     running.cancel()
+
+
+async def test_size_advice_reaches_the_status_and_stands_while_the_model_is_idle(world):
+    for engine in world.engines:
+        engine.capacity_blocks, engine.block_bytes = 256, 1 << 20
+    prompts = world.random.integers(1 << 62, size=(40, 64), dtype=np.uint64) * 2
+    for keys in np.tile(prompts, (10, 1)):
+        request = protocol.ServedRequest(1025, 16, 0, keys.tobytes(), (), "", 0, 0, 0)
+        world.routers[0].log.add(request)
+    await world.run(5)
+    advice = world.status.size_advice
+    assert advice.message == "1Gi of host cache would raise hits from 0% to 90%"
+    await world.run(100)
+    world.start_loop(world.status)
+    await world.run(100)
+    assert world.status.size_advice == advice
+    for engine in world.engines:
+        engine.tiers = [protocol.TierState("host", 1024)]
+    await world.run(5)
+    assert world.status.size_advice is None

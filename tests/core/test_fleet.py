@@ -8,12 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from breakeven_core.fleet import Fleet, Job, Replica
-from breakeven_core.index import EngineIndex
+from breakeven_core.index import EngineIndex, Match
 from breakeven_core.placement import Candidate, choose, request_cap
 from breakeven_core.protocol import CacheEvent, EngineLoad
+from breakeven_core.restoring import Restore
 from tests.support.scripted_engine import COST, ScriptedEngine
 
 STATE = ScriptedEngine().state
+NO_HIT = Restore(Match())
 paths = st.lists(st.integers(0, 2), min_size=1, max_size=6)
 
 
@@ -83,7 +85,7 @@ def test_no_engine_passes_its_cap_and_the_books_return_to_zero(engines, steps):
     for replica in replicas:
         replica.apply(event(1), 0)
         replica.apply(event(2), 0)
-        assert replica.candidate(replica.index.match([], 0), 0, 0)[:4] == (0, 0, 0, 0)
+        assert replica.candidate(NO_HIT, 0, 0)[:4] == (0, 0, 0, 0)
         assert not replica.index._promised
 
 
@@ -102,7 +104,7 @@ def test_the_end_of_our_requests_does_not_hide_another_routers():
     for booking in bookings:
         fleet.cancel(booking)
     replica.apply(event(2, load=EngineLoad(running=2)), 0)
-    assert replica.candidate(replica.index.match([], 0), 0, 0).requests == 2
+    assert replica.candidate(NO_HIT, 0, 0).requests == 2
 
 
 def test_a_hit_wins_until_the_queue_before_it_costs_more_than_it_saves():
@@ -121,7 +123,7 @@ def test_a_report_made_before_our_requests_arrived_does_not_erase_their_prefill(
     for number in range(3):
         fleet.book(Job(8000, lambda layout, number=number: keys_of([number] * 500)), [replica], 0)
     replica.apply(event(1, load=EngineLoad(running=1, prefill_seconds=0.1)), 0)
-    queue = replica.candidate(replica.index.match([], 0), 0, 0).queue_seconds
+    queue = replica.candidate(NO_HIT, 0, 0).queue_seconds
     assert queue == pytest.approx(0.1 + 2 * COST.prefill(0, 8000))
     assert replica.queued_requests == 2
 

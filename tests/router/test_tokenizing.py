@@ -1,6 +1,6 @@
 import pytest
 
-from breakeven_core.hashing import as_tokens, block_digests, block_keys, root_digest
+from breakeven_core.hashing import as_tokens, block_digests, block_keys, chain_start, root_digest
 from breakeven_core.prompts import Prompt
 from breakeven_core.protocol import CacheLayout
 from breakeven_router.tokenizing import HashedPrompt
@@ -16,3 +16,17 @@ def test_remembered_runs_give_the_keys_of_the_whole_prompt(block_size, salt):
         hashed = HashedPrompt({}, Prompt(tokens), salt)
         assert list(hashed.keys(layout)) == block_keys(digests)[: length // block_size]
         assert list(hashed.keys_with_reply(layout, reply)) == block_keys(digests)
+
+
+@pytest.mark.parametrize("length", [32, 40, 3000])
+def test_tenants_share_the_keys_of_a_pinned_prefix_and_no_others(length):
+    tokens, reply = as_tokens(range(length)), as_tokens([7] * 40)
+    pinned = block_keys(block_digests(tokens[:32], 16, root_digest("seed", "")))
+    layout = CacheLayout("seed", 16, 99, pinned=((2, pinned[-1]),))
+    red, blue = (
+        list(HashedPrompt({}, Prompt(tokens), salt).keys_with_reply(layout, reply))
+        for salt in ("red", "blue")
+    )
+    _, parent = chain_start(tokens, layout, "red")
+    assert red == pinned + block_keys(block_digests(tokens + reply[:-1], 16, parent, 2))
+    assert set(red) & set(blue) == set(pinned)

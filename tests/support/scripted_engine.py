@@ -47,6 +47,9 @@ class ScriptedEngine:
     capacity_blocks: int = 4096
     checkpoint_blocks: int = 0
     """Above zero, it caches like a hybrid model."""
+    block_bytes: int = 0
+    tiers: list[protocol.TierState] = field(default_factory=list)
+    """It only reports them. A test publishes what they hold."""
     max_model_len: int = 1 << 20
     caching: bool = True
     toggles_live: bool = True
@@ -117,7 +120,11 @@ class ScriptedEngine:
     @property
     def state(self):
         layout = protocol.CacheLayout(
-            self.seed, self.block_size, self.capacity_blocks, self.checkpoint_blocks
+            self.seed,
+            self.block_size,
+            self.capacity_blocks,
+            self.checkpoint_blocks,
+            self.block_bytes,
         )
         return protocol.EngineState(
             boot_id=self.boot_id,
@@ -128,6 +135,7 @@ class ScriptedEngine:
             cost=self.cost,
             load=protocol.EngineLoad(running=self.running),
             counters=self.counters,
+            tiers=self.tiers,
         )
 
     def publish(self, **change):

@@ -766,6 +766,28 @@ spec:
                     - cachingOff
                     - otherTenant
                     type: object
+                  sizeAdvice:
+                    description: A larger host cache that would clearly raise the hit rate.
+                    properties:
+                      hostCacheSize:
+                        description: What to set `engine.hostCacheSize` to. Each engine takes that much
+                          memory.
+                        type: string
+                      hitRate:
+                        description: The hit rate that recent traffic would have had with it.
+                        type: number
+                      currentHitRate:
+                        description: The hit rate that the same traffic has with the present caches.
+                        type: number
+                      message:
+                        description: The same in words.
+                        type: string
+                    required:
+                    - hostCacheSize
+                    - hitRate
+                    - currentHitRate
+                    - message
+                    type: object
                   restart:
                     description: The latest toggle of engines that must restart for it, unless that has
                       succeeded.
@@ -1170,6 +1192,37 @@ spec:
                       - ttft
                       type: object
                     type: array
+                  cost:
+                    description: 'The cost model with caching off: seconds of engine time per unit of
+                      work.'
+                    properties:
+                      step:
+                        description: Per step.
+                        minimum: 0
+                        type: number
+                      prefill_token:
+                        description: Per prompt token.
+                        minimum: 0
+                        type: number
+                      prefill_pair:
+                        description: Per pair of prompt tokens that attention visits.
+                        minimum: 0
+                        type: number
+                      decode_token:
+                        description: Per generated token.
+                        minimum: 0
+                        type: number
+                      decode_pair:
+                        description: Per token of context that a generated token attends to.
+                        minimum: 0
+                        type: number
+                    required:
+                    - step
+                    - prefill_token
+                    - prefill_pair
+                    - decode_token
+                    - decode_pair
+                    type: object
                 required:
                 - device
                 - message

@@ -100,6 +100,9 @@ def _show(statuses: dict[str, ServedModelStatus]) -> None:
             table.add_row(name, ready, "on" if caching.enabled else "off", *figures, caching.reason)
             notes.append(f"{name}: {caching.message}")
             notes += [f"{name}: {line}" for line in _explain(caching.misses)]
+            if advice := caching.size_advice:
+                setting = f"engine.hostCacheSize: {advice.host_cache_size}"
+                notes.append(f"{name}: {advice.message} (set {setting})")
         else:
             table.add_row(name, ready)
     console = Console(markup=False, highlight=False, emoji=False)
