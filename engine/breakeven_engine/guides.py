@@ -16,7 +16,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from breakeven_engine.messages import UseTokenizer
 from breakeven_engine.sequence import Sequence
 
-LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)  # about 2 kB a state
+_LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)  # about 2 kB a state
 # A step waits this long for the masks that the last one made due. Most take under 0.1 ms.
 _PATIENCE_SECONDS = 0.002
 _SLOW_SECONDS = 0.005
@@ -106,7 +106,7 @@ class Guides:
     def _compile(self, grammar: str) -> tuple[LLMatcher, bytes]:
         if isinstance(self._tokenizer, str):
             raise _Unfollowable(self._tokenizer)
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
         return matcher, _mask(matcher)
 
 

@@ -137,7 +137,7 @@ def test_an_echoed_prompt_is_scored_alike_twice(smollm):
         ({"prompt": [-1]}, 400, "list of token ids"),
         ({"prompt": "a", "temperature": "hot"}, 400, "temperature"),
         ({"prompt": "a", "top_p": 2}, 400, "top_p"),
-        ({"prompt": "a", "n": 2}, 400, "n is not supported"),
+        ({"prompt": "a", "best_of": 2}, 400, "best_of is not supported"),
         ({"prompt": "a", "model": "other"}, 404, "'other' is not served"),
     ],
 )

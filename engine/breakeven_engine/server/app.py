@@ -1,6 +1,7 @@
 """The engine's routes and its life: bind, load, serve, drain."""
 
 import asyncio
+import contextlib
 import logging
 import socket
 import time
@@ -14,13 +15,17 @@ from breakeven_core import protocol, serving
 from breakeven_core.errors import RequestError
 from breakeven_core.hub import model_folder
 from breakeven_core.prompts import Prompter
-from breakeven_engine.messages import Launch
+from breakeven_engine.messages import Flush, Launch, UseTokenizer
 from breakeven_engine.server.completions import Completions
 from breakeven_engine.server.metrics import Metrics
+from breakeven_engine.server.options import model_defaults
 from breakeven_engine.server.vocabulary import numeric_prompter
 from breakeven_engine.server.worker_client import WorkerClient
 
 log = logging.getLogger(__name__)
+
+# After SIGTERM and the drain, pending writes to the disk and the shared store get this long.
+_FLUSH_SECONDS = 15
 
 
 class EngineServer:
@@ -55,12 +60,16 @@ class EngineServer:
 
     async def load(self, launch: Launch) -> None:
         """The tokenizer loads while the worker loads the weights."""
-        loading = asyncio.create_task(asyncio.to_thread(_prompter, launch))
+        loading = asyncio.create_task(asyncio.to_thread(_read_model, launch))
         await asyncio.wait([loading])
         loading.exception()  # the worker's verdict on the model comes first
         await self._worker.loaded.wait()
-        prompter = loading.result() or numeric_prompter(self._worker.ready.vocab_size)
-        self._completions = Completions(self._worker, prompter, self._names, self._metrics)
+        (prompter, defaults), vocab_size = loading.result(), self._worker.ready.vocab_size
+        prompter = prompter or numeric_prompter(vocab_size)
+        completions = Completions(self._worker, prompter, defaults, self._names, self._metrics)
+        ends = sorted(completions.end_tokens)
+        await self._worker.ask(UseTokenizer(prompter.tokenizer.to_str(), vocab_size, ends))
+        self._completions = completions
 
     async def drain(self, seconds: float) -> None:
         self._draining = True
@@ -76,6 +85,7 @@ class EngineServer:
                     "this engine needs its token", status=401, code="invalid_api_key"
                 )
             self._require_loaded()
+            self._worker.require_alive()
         return await handler(request)
 
     def _require_loaded(self) -> Completions:
@@ -102,8 +112,7 @@ class EngineServer:
         return serving.metrics_response(self._metrics.registry)
 
     async def _health(self, _: web.Request) -> web.Response:
-        if self._worker.hung:
-            raise RequestError("the step loop has stopped answering", status=503)
+        self._worker.require_alive()
         return web.Response(text="ok\n")
 
     async def _readiness(self, request: web.Request) -> web.Response:
@@ -135,10 +144,12 @@ class EngineServer:
         return socket
 
 
-def _prompter(launch: Launch) -> Prompter | None:
+def _read_model(launch: Launch) -> tuple[Prompter | None, dict[str, object]]:
+    """Its tokenizer and its sampling defaults."""
     folder = model_folder(launch.model, launch.revision)
     optional = launch.engine_settings.load_format == "dummy"
-    return None if optional and not (folder / "tokenizer.json").is_file() else Prompter(folder)
+    bare = optional and not (folder / "tokenizer.json").is_file()
+    return None if bare else Prompter(folder), model_defaults(folder)
 
 
 async def serve(
@@ -166,6 +177,9 @@ async def serve(
         async def wait_and_drain() -> None:
             await stop.wait()
             await server.drain(drain_seconds)
+            if worker.loaded.is_set():
+                with contextlib.suppress(TimeoutError, RequestError):
+                    await asyncio.wait_for(worker.ask(Flush()), _FLUSH_SECONDS)
 
         async with serving.serving(server.app(), listener, drain_seconds=0.5):
             tasks = [

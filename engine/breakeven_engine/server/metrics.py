@@ -18,6 +18,17 @@ _COUNTERS = {
     "cache_seconds": "Time by which cache-only work delayed steps.",
     "taxed_seconds": "What the work done with caching on would have taken with it off.",
 }
+_TIER_COUNTERS = {
+    "hit_tokens": "Prompt tokens that a tier spared the engine.",
+    "written_blocks": "Blocks written to a tier.",
+    "failures": "Reads and writes of a tier that failed.",
+}
+_TIER_GAUGES = {
+    "capacity_blocks": "Blocks that a tier can hold.",
+    "used_blocks": "Blocks that a tier holds.",
+    "writing": "1 while a tier's hits repay writing to it.",
+    "read_seconds_per_block": "A tier's measured read time.",
+}
 
 
 class Metrics(Collector):
@@ -49,3 +60,12 @@ class Metrics(Collector):
             ("cuda_graphs", "CUDA graphs captured.", state.cuda_graphs),
         ):
             yield GaugeMetricFamily(_PREFIX + name, meaning, value)
+        for family, names in (
+            (CounterMetricFamily, _TIER_COUNTERS),
+            (GaugeMetricFamily, _TIER_GAUGES),
+        ):
+            for name, meaning in names.items():
+                metric = family(f"{_PREFIX}tier_{name}", meaning, labels=["tier"])
+                for tier in state.tiers:
+                    metric.add_metric([tier.name], getattr(tier, name))
+                yield metric

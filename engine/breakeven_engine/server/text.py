@@ -46,24 +46,30 @@ class StopStrings:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = [stop for stop in stops if stop]
         self._held = ""
+        # How much of each the held text ends with. No earlier place is looked at again.
+        self._begun = [0] * len(self._stops)
         self.found = False
 
     def push(self, text: str, *, last: bool = False) -> str:
         if not self._stops:
             return text
+        searches = [
+            (stop, len(self._held) - n) for stop, n in zip(self._stops, self._begun, strict=True)
+        ]
         text, self._held = self._held + text, ""
-        places = [place for stop in self._stops if (place := text.find(stop)) >= 0]
+        places = [place for stop, start in searches if (place := text.find(stop, start)) >= 0]
         if places:
             self.found = True
             return text[: min(places)]
-        safe = len(text) if last else min(_open_from(text, stop) for stop in self._stops)
+        self._begun = [len(text) - open_from(text, stop, start) for stop, start in searches]
+        safe = len(text) if last else len(text) - max(self._begun)
         self._held = text[safe:]
         return text[:safe]
 
 
-def _open_from(text: str, stop: str) -> int:
+def open_from(text: str, stop: str, start: int = 0) -> int:
     """Where the longest end of `text` that begins `stop` starts."""
-    place = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
+    place = text.find(stop[0], max(len(text) - len(stop) + 1, start))
     while place >= 0 and not stop.startswith(text[place:]):
         place = text.find(stop[0], place + 1)
     return place if place >= 0 else len(text)

@@ -8,6 +8,7 @@ from pathlib import Path
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from breakeven_core.prompts import Prompter
+from breakeven_engine.server.text import Decode
 
 # Byte-level BPE writes the printable bytes as themselves, and the others from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -21,9 +22,28 @@ class Vocabulary:
         self._tokenizer = tokenizer
         self.bytes_of = cache(self._bytes_of)
         self.name_of = cache(self._name_of)
+        self.decoder = cache(self._decoder)
+        added = tokenizer.get_added_tokens_decoder()
+        self._unwritten = {token: each.content for token, each in added.items() if each.special}
+        self.special_tokens = {
+            each.content: token
+            for token, each in added.items()
+            if each.special or re.fullmatch("<.*>", each.content)
+        }
+        """Those that llguidance matches only by their id, never as text."""
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+
+    def decode_with_marks(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
+
+    def _decoder(self, marks: frozenset[str]) -> Decode:
+        """Like `decode`, but it writes those special tokens that are among `marks`."""
+        dropped = {token for token, text in self._unwritten.items() if text not in marks}
+        if len(dropped) == len(self._unwritten):
+            return self.decode
+        return lambda tokens: self.decode_with_marks([t for t in tokens if t not in dropped])
 
     def _bytes_of(self, token: int) -> bytes:
         """Exact also where a token is only part of a character."""

@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
+import logging
 import socket
 import subprocess
 import sys
-import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
 
@@ -14,42 +14,15 @@ import msgspec
 from breakeven_core.errors import BreakevenError, ModelError, RequestError
 from breakeven_core.protocol import CacheEvent, EngineState
 from breakeven_engine import messages
-from breakeven_engine.messages import LENGTH, Command, Launch, Output, Ready, Report
+from breakeven_engine.messages import LENGTH, Command, Launch, Ready, Report
+from breakeven_engine.server.generation import Generation
+from breakeven_engine.server.watchdog import Watchdog, longest_step
 
-# The worker reports after every step. No step takes this long, even on a small CPU.
-_HUNG_SECONDS = 300
+log = logging.getLogger(__name__)
+
+_HUNG = "the engine's step loop has stopped answering"
 # A subscriber that falls this many events behind is cut off, and starts again from a snapshot.
 _MOST_UNSENT_EVENTS = 1024
-
-
-class Generation:
-    """One request's outputs, as they arrive."""
-
-    def __init__(self) -> None:
-        self._outputs: list[Output] = []
-        self._arrived = asyncio.Event()
-        self._failed = False
-        self.finished = False
-        self.kept_tokens: int | None = None
-        """Set by a reader that stops early on purpose."""
-
-    def put(self, output: Output) -> None:
-        self._outputs.append(output)
-        self.finished = output.finish_reason is not None
-        self._arrived.set()
-
-    def fail(self) -> None:
-        self._failed = True
-        self._arrived.set()
-
-    async def next_outputs(self) -> list[Output]:
-        """All that has arrived, so that a slow client gets fewer and larger chunks."""
-        await self._arrived.wait()
-        if self._failed:
-            raise RequestError("the engine stopped before the reply was complete", status=503)
-        self._arrived.clear()
-        outputs, self._outputs = self._outputs, []
-        return outputs
 
 
 Events = asyncio.Queue[bytes | None]
@@ -59,14 +32,17 @@ class WorkerClient:
     ready: Ready
     state: EngineState
 
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    def __init__(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, pid: int
+    ) -> None:
         self.loaded = asyncio.Event()
         self._reader, self._writer = reader, writer
         self._generations: dict[int, Generation] = {}
         self._subscribers: set[Events] = set()
         self._joining: set[Events] = set()
         self._switches: deque[asyncio.Event] = deque()
-        self._last_report = time.monotonic()
+        self._pid = pid
+        self._watchdog = Watchdog()
         self._sequence = 0
 
     @classmethod
@@ -84,18 +60,14 @@ class WorkerClient:
         try:
             reader, writer = await asyncio.open_connection(sock=ours)
             with contextlib.closing(writer):
-                yield cls(reader, writer)
+                yield cls(reader, writer, process.pid)
         finally:
             process.kill()
             process.wait()
 
-    @property
-    def hung(self) -> bool:
-        return self.loaded.is_set() and time.monotonic() - self._last_report > _HUNG_SECONDS
-
-    @property
-    def open_requests(self) -> int:
-        return len(self._generations)
+    def require_alive(self) -> None:
+        if self._watchdog.hung:
+            raise RequestError(_HUNG, status=503)
 
     async def listen(self) -> None:
         """Runs until the worker is gone, and raises the cause."""
@@ -103,43 +75,69 @@ class WorkerClient:
         try:
             while True:
                 (length,) = LENGTH.unpack(await self._reader.readexactly(LENGTH.size))
+                self._watchdog.heard()
                 self._handle(decoder.decode(await self._reader.readexactly(length)))
-                self._last_report = time.monotonic()
         except (asyncio.IncompleteReadError, ConnectionError):
             raise BreakevenError(
                 "the model's process died; unless it gave a cause above, it ran out of memory"
             ) from None
         finally:
-            for generation in self._generations.values():
-                generation.fail()
+            self._fail_all("the engine stopped before the reply was complete")
 
     async def beat(self) -> None:
-        """Keeps events going during a long step, in which the worker says nothing."""
+        """Keeps events going during a long step, in which the worker says nothing.
+
+        If that is no step but a hang, all who wait for the worker are let go.
+        """
+        import psutil  # of the engine extra, whose absence the command explains
+
         await self.loaded.wait()
+        process = psutil.Process(self._pid)
         while True:
             sequence = self._sequence
             await asyncio.sleep(1)
-            if sequence == self._sequence:
+            if sequence != self._sequence or self._watchdog.hung:
+                continue
+            lengths = [generation.longest for generation in self._generations.values()]
+            self._watchdog.tick(
+                runnable=process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP),
+                cpu_seconds=sum(process.cpu_times()[:2]),
+                longest_step=longest_step(self.state.cost, self.ready.step_tokens, lengths),
+            )
+            if self._watchdog.hung:
+                log.error("%s; /healthz fails until it goes on", _HUNG)
+                self._fail_all(_HUNG)
+                self.end_subscriptions()
+            else:
                 self._publish(messages.Changed(self.state))
 
     @contextlib.contextmanager
-    def generate(self, request: messages.Submit) -> Iterator[Generation]:
+    def generate(self, requests: list[messages.Submit]) -> Iterator[Generation]:
         """Leaving the block early, as when the client hangs up, stops the work."""
-        generation = self._generations[request.id] = Generation()
-        self._send(request)
+        self.require_alive()
+        generation = Generation(requests, self._send)
+        for request in requests:
+            self._generations[request.id] = generation
+            self._send(request)
         try:
             yield generation
         finally:
-            del self._generations[request.id]
-            if not generation.finished:
-                self._send(messages.Stop(request.id, generation.kept_tokens))
+            for index, request in enumerate(requests):
+                del self._generations[request.id]
+                generation.end(index)
 
     async def set_caching(self, enabled: bool, fill: bool) -> EngineState:
+        await self.ask(messages.SetCaching(enabled, fill))
+        return self.state
+
+    async def ask(self, command: Command) -> None:
+        """Sends a command that `Switched` answers, and waits for that."""
+        self.require_alive()
         switched = asyncio.Event()
         self._switches.append(switched)
-        self._send(messages.SetCaching(enabled, fill))
+        self._send(command)
         await switched.wait()
-        return self.state
+        self.require_alive()
 
     @contextlib.contextmanager
     def subscribe(self) -> Iterator[Events]:
@@ -156,6 +154,12 @@ class WorkerClient:
     def end_subscriptions(self) -> None:
         for events in (*self._subscribers, *self._joining):
             events.put_nowait(None)
+
+    def _fail_all(self, cause: str) -> None:
+        for generation in self._generations.values():
+            generation.fail(cause)
+        for switched in self._switches:
+            switched.set()
 
     def _send(self, command: Command) -> None:
         if not self._writer.is_closing():
@@ -185,7 +189,8 @@ class WorkerClient:
             self._subscribers.update(audience)
             self._joining.clear()
         event = CacheEvent(
-            self._sequence, changed.state, changed.snapshot, changed.stored, changed.removed
+            *(self._sequence, changed.state, changed.snapshot),
+            *(changed.stored, changed.removed, changed.tiers),
         )
         data = msgspec.msgpack.encode(event) if audience else None
         for events in audience:
