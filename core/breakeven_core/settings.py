@@ -6,6 +6,8 @@ from pydantic import BaseModel, ByteSize, ConfigDict, Field, StringConstraints, 
 from pydantic.alias_generators import to_camel
 
 SHARED_CACHE_PASSWORD_VARIABLE = "BREAKEVEN_SHARED_CACHE_PASSWORD"
+# It has no room for a password, which would show in command lines and pod specs.
+_STORE_URL = r"^rediss?://([^:@/?\s]+@)?[^@/?\s]+(/[0-9]*)?$"
 
 Size = Annotated[str, StringConstraints(pattern=r"^[0-9]{1,15}(\.[0-9]{1,6})?([KMGT]i|[kMGT])?$")]
 
@@ -53,8 +55,8 @@ class EngineSettings(Schema):
     """A folder for a cache that outlives the engine. Engines may share one. By default, none."""
     disk_cache_size: Size = "32Gi"
     """The most that the folder may hold."""
-    shared_cache_url: str | None = Field(None, pattern=r"^rediss?://[^@\s]+$", max_length=512)
-    """A Valkey or Redis server for all replicas, as `redis://HOST:PORT/DB`, with no password."""
+    shared_cache_url: str | None = Field(None, pattern=_STORE_URL, max_length=512)
+    """A Valkey or Redis server for all replicas: `redis[s]://[USER@]HOST[:PORT][/DB]`."""
 
     def as_flags(self) -> list[str]:
         """The `breakeven engine` flags that give these settings."""

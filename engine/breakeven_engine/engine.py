@@ -7,9 +7,9 @@ from typing import Protocol
 import msgspec
 
 from breakeven_core.cost import StepShape, attention_pairs
-from breakeven_core.hashing import as_tokens
+from breakeven_core.cost_fit import CostFit
+from breakeven_core.hashing import Tokens, as_tokens
 from breakeven_core.protocol import EngineCounters, EngineLoad, EngineState
-from breakeven_engine.cost_fit import CostFit
 from breakeven_engine.guides import Guides
 from breakeven_engine.messages import Changed, Logprobs, Output, Sampling, Submit
 from breakeven_engine.scheduler import Scheduler
@@ -71,7 +71,13 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._sequences or self._in_flight)
+        return bool(self._sequences or self._in_flight) or self.cache.lower.busy
+
+    @property
+    def waits_for_tiers(self) -> bool:
+        return self._planned_nothing and (
+            self.cache.lower.busy or any(each.restoring for each in self.scheduler.waiting)
+        )
 
     def submit(self, request: Submit) -> None:
         """The server has checked that the request fits `max_model_len`."""
@@ -95,6 +101,7 @@ class Engine:
 
     def step(self) -> list[Output]:
         outputs = self._catch_up_guides() if self.guides else []
+        self.cache.lower.poll()
         finished, self._in_flight = self._in_flight, self._launch()
         self._planned_nothing = not self._in_flight
         if not self.runner.overlaps:
@@ -131,13 +138,26 @@ class Engine:
         self.scheduler.preemptions = 0
         self.scheduler.set_caching(caching)
 
+    def precompute(self, prefixes: list[Tokens]) -> None:
+        """Caches these prefixes of whole blocks. The work counts as no request's."""
+        for number, tokens in enumerate(prefixes):
+            self.submit(Submit(number, (tokens + as_tokens([0])).tobytes(), Sampling(1)))
+            while self._sequences or self._in_flight:
+                self.step()
+        self.counters = EngineCounters()
+
     def changes(self) -> Changed:
         """What the cache has stored and removed since the last call."""
-        if not self.cache.pool.changed:
+        if not self.cache.enabled:
             return Changed(self.state())
         with self.cache.meter:
             stored, removed = self.cache.pool.take_changes()
-        return Changed(self.state(), stored, removed)
+            tiers = self.cache.lower.take_changes()
+        return Changed(self.state(), stored, removed, tiers=tiers)
+
+    def snapshot(self) -> Changed:
+        tiers = self.cache.lower.snapshot()
+        return Changed(self.state(), self.cache.pool.keys(), snapshot=True, tiers=tiers)
 
     def state(self) -> EngineState:
         running, waiting, cost = self.scheduler.running, self.scheduler.waiting, self.costs.model
@@ -151,7 +171,7 @@ class Engine:
                 if sequence.computed < sequence.prompt_tokens
             ),
             context_tokens=sum(len(sequence.tokens) for sequence in running),
-            used_blocks=self.cache.pool.capacity - self.cache.pool.available,
+            used_blocks=self.cache.pool.in_use,
         )
         return EngineState(
             boot_id=self._boot_id,
@@ -165,6 +185,7 @@ class Engine:
             device=self.runner.description,
             cuda_graphs=self.runner.graphs,
             shares_decode=self.scheduler.least_shared_saving is not None,
+            tiers=self.cache.lower.states(),
         )
 
     def _catch_up_guides(self) -> list[Output]:
@@ -238,6 +259,7 @@ class Engine:
         if step.caching:
             # Cache work that ran beside a step on the device delayed nothing.
             counters.cache_seconds += min(step.cache_seconds, result.idle_seconds)
+            counters.cache_seconds += self.cache.lower.worked(result.seconds)
             counters.prefill_cache_seconds += min(step.planning_cache_seconds, result.idle_seconds)
             counters.taxed_seconds += result.seconds + unread * self.costs.model.decode_pair
 

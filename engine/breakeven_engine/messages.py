@@ -4,7 +4,7 @@ import struct
 
 import msgspec
 
-from breakeven_core.protocol import EngineState
+from breakeven_core.protocol import EngineState, TierChange, TierName
 from breakeven_core.settings import EngineSettings
 
 LENGTH = struct.Struct("<I")
@@ -23,6 +23,8 @@ class Launch(msgspec.Struct):
     caching: bool
     threads: int | None
     settings: dict[str, object]
+    pinned_prefixes: str | None = None
+    """The path of a JSON list of system prompts."""
 
     @property
     def engine_settings(self) -> EngineSettings:
@@ -85,15 +87,19 @@ class UseTokenizer(msgspec.Struct, tag=True):
     end_tokens: list[int]
 
 
+class Flush(msgspec.Struct, tag=True):
+    """Finishes the writes to the tiers that outlive the engine."""
+
+
 class Switched(msgspec.Struct, tag=True):
-    """Answers `SetCaching`, after the `Changed` that shows it, and `UseTokenizer`."""
+    """Answers `SetCaching`, after the `Changed` that shows it, `UseTokenizer` and `Flush`."""
 
 
 class SendSnapshot(msgspec.Struct, tag=True):
     pass
 
 
-Command = Submit | Stop | SetCaching | UseTokenizer | SendSnapshot
+Command = Submit | Stop | SetCaching | UseTokenizer | Flush | SendSnapshot
 
 
 class Logprobs(msgspec.Struct, array_like=True):
@@ -135,6 +141,7 @@ class Changed(msgspec.Struct, tag=True):
     snapshot: bool = False
     requested: bool = False
     """A snapshot for new subscribers, which the others do not need."""
+    tiers: dict[TierName, TierChange] = {}
 
 
 class Failed(msgspec.Struct, tag=True):

@@ -25,7 +25,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.preemptions = 0
         self.least_shared_saving = least_shared_saving
-        self._token_budget = token_budget
+        self.token_budget = token_budget
         self._grouped: list[Sequence] = []
         self._groups: list[SharedPrefix] = []
         self._free_rows = list(range(min(max_sequences, token_budget)))
@@ -39,31 +39,21 @@ class Scheduler:
     def plan(self) -> Plan | None:
         plan = Plan([], [], {})
         preemptions = self.preemptions
-        budget = self._token_budget
+        budget = self.token_budget
         for sequence in self.running:  # preemption shortens this list from its end
             if sequence.output_tokens + sequence.pending >= sequence.sampling.max_tokens:
                 continue
             if budget and sequence.ready and self._make_room(sequence):
                 budget -= self._advance(plan, sequence, budget, sequence.slot)
 
-        while budget and self.waiting and self._free_rows and self.preemptions == preemptions:
-            ready = (each for each in self.waiting if each.ready)
-            if not (first := next(ready, None)):
-                break
-            source_slot = self.cache.admit(sequence := first, next(ready, None))
-            if source_slot is None:
-                break
-            self.waiting.remove(sequence)
-            sequence.row = self._free_rows.pop()
-            if sequence.cached_tokens is None:
-                sequence.cached_tokens = sequence.computed
-            self.running.append(sequence)
-            budget -= self._advance(plan, sequence, budget, source_slot)
-
+        if self.preemptions == preemptions:
+            self._admit(plan, budget)
         self.cache.save_states(plan.decodes, plan.prefills)
         plan.shared = self._shared_prefixes(plan.decodes)
+        if not (plan.decodes or plan.prefills):
+            return None
         plan.new_slots, self.cache.pool.new_slots = self.cache.pool.new_slots, {}
-        return plan if plan.decodes or plan.prefills else None
+        return plan
 
     def record(self, sequence: Sequence, token: int) -> str | None:
         """Takes a sampled token. Returns the finish reason if it is the last."""
@@ -85,6 +75,25 @@ class Scheduler:
         else:
             self.running.remove(sequence)
             self._release(sequence, keep=keep)
+
+    def _admit(self, plan: Plan, budget: int) -> None:
+        """One that is not ready keeps its place in the queue, and a row, while others go ahead."""
+        place = 0
+        while budget and place < min(len(self.waiting), len(self._free_rows)):
+            sequence = self.waiting[place]
+            follower = self.waiting[place + 1] if place + 1 < len(self.waiting) else None
+            source_slot = self.cache.admit(sequence, follower) if sequence.ready else None
+            if source_slot is None:
+                if sequence.ready:
+                    return
+                place += 1
+                continue
+            del self.waiting[place]
+            sequence.row = self._free_rows.pop()
+            if sequence.cached_tokens is None:
+                sequence.cached_tokens = sequence.computed
+            self.running.append(sequence)
+            budget -= self._advance(plan, sequence, budget, source_slot)
 
     def _make_room(self, sequence: Sequence) -> bool:
         while not self.cache.grow(sequence, len(sequence.tokens) + sequence.pending):

@@ -1,7 +1,7 @@
 """A request inside the engine, and the piece of it that one step computes."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from breakeven_core.hashing import Tokens
 from breakeven_engine.messages import Logprobs, Sampling
@@ -21,6 +21,12 @@ class Checkpoint:
     below: "Checkpoint | None"
     """An earlier checkpoint on the same path: what a request would fall back on."""
     rank: int = 0
+
+
+class Restoring(Protocol):
+    @property
+    def waits(self) -> bool:
+        """For a lower tier to answer, or to deliver."""
 
 
 @dataclass(slots=True, eq=False)
@@ -57,6 +63,9 @@ class Sequence:
 
     # The prefix cache's notes, empty while caching is off.
     digests: list[bytes] = field(default_factory=list)
+    parent: bytes = b""
+    """What its next block chains from."""
+    restoring: Restoring | None = None
     published: int = 0
     wanted_checkpoints: list[int] = field(default_factory=list)
     last_checkpoint: Checkpoint | None = None
@@ -70,6 +79,8 @@ class Sequence:
     @property
     def ready(self) -> bool:
         """Whether a step may take it. Others go ahead of one that is not."""
+        if self.restoring and self.restoring.waits:
+            return False
         return not self.guided or self.mask is not None
 
 
@@ -100,5 +111,5 @@ class Plan:
     decodes: list[Chunk]
     prefills: list[Chunk]
     new_slots: dict[int, list[int]]
-    """The pages of each state slot that was made for this step."""
+    """The pages of each state slot that was made, or got a new owner, since the last step."""
     shared: list[SharedPrefix] = field(default_factory=list)

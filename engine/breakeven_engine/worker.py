@@ -17,10 +17,11 @@ import msgspec
 from breakeven_core.errors import BreakevenError
 from breakeven_engine import messages
 from breakeven_engine.engine import Engine
-from breakeven_engine.messages import LENGTH, Changed, Command, Outputs, Report
+from breakeven_engine.messages import LENGTH, Command, Outputs, Report
 
 _BUSY_EVENT_SECONDS = 0.05
 _IDLE_EVENT_SECONDS = 0.5
+_TIER_POLL_SECONDS = 0.001
 
 
 class _Link:
@@ -68,24 +69,26 @@ def _obey(engine: Engine, link: _Link, command: Command) -> None:
             engine.scheduler.set_caching(command.enabled)
             if command.enabled and command.fill:
                 engine.cache.fill()
-            link.send(
-                engine.changes() if command.enabled else Changed(engine.state(), snapshot=True)
-            )
+            link.send(engine.changes() if command.enabled else engine.snapshot())
             link.send(messages.Switched())
         case messages.UseTokenizer():
             engine.guides.prepare(command)
             link.send(messages.Switched())
         case messages.SendSnapshot():
             link.send(engine.changes())
-            link.send(
-                Changed(engine.state(), engine.cache.pool.keys(), snapshot=True, requested=True)
-            )
+            link.send(msgspec.structs.replace(engine.snapshot(), requested=True))
+        case messages.Flush():
+            while engine.cache.lower.busy:
+                engine.cache.lower.poll()
+                time.sleep(_TIER_POLL_SECONDS)
+            link.send(messages.Switched())
 
 
 def _serve(engine: Engine, link: _Link) -> None:
     last_event = last_fit = time.monotonic()
     while True:
-        for command in link.receive(0 if engine.busy else _IDLE_EVENT_SECONDS):
+        patience = _TIER_POLL_SECONDS * engine.waits_for_tiers
+        for command in link.receive(patience if engine.busy else _IDLE_EVENT_SECONDS):
             _obey(engine, link, command)
         outputs = engine.step()
         now = time.monotonic()

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import random
+import time
 from dataclasses import dataclass, field
 
 import torch
@@ -40,10 +41,10 @@ def oracle(model):
 
 
 class Driver:
-    def __init__(self, model, *, kernels=None, overlap=False, **settings):
+    def __init__(self, model, *, kernels=None, overlap=False, pins=None, **settings):
         self.model = str(model)
         defaults = {"dtype": "float32", "kv_cache_tokens": 8192, "max_num_seqs": 16}
-        launch = Launch(self.model, None, True, 1, defaults | settings)
+        launch = Launch(self.model, None, True, 1, defaults | settings, pins and str(pins))
         self.engine, _ = load_engine(launch, kernels)
         self.engine.runner.overlaps |= overlap
         self._ids = itertools.count()
@@ -74,6 +75,8 @@ class Driver:
                 return step
             for output in self.engine.step():
                 self._replies[output.id].outputs.append(output)
+            if self.engine.waits_for_tiers:
+                time.sleep(0.001)
         return steps
 
     def generate(self, *args, **kwargs):

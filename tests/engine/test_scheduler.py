@@ -1,8 +1,4 @@
-"""Properties of the scheduler and cache, over a device that only checks who reads what.
-
-The fake model's KV for a token is a hash of the whole prefix, and so is its recurrent state. Any
-read of a wrong, stale or unwritten page therefore fails at once.
-"""
+"""Properties of the scheduler, the cache and its tiers, over a device that checks every read."""
 
 from types import SimpleNamespace
 
@@ -10,98 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from breakeven_core.hashing import as_tokens, checkpoint_key
-from breakeven_core.protocol import CacheLayout
-from breakeven_engine.cache import PrefixCache
-from breakeven_engine.engine import Engine, StepResult
-from breakeven_engine.messages import Sampling, Submit
-from breakeven_engine.scheduler import Scheduler
-
-BLOCK = 4
-STOP = 0
-
-
-def next_token(salt, tokens):
-    return hash((len(salt), *tokens)) % 23
-
-
-class FakeRunner:
-    description, graphs = "fake", 0
-
-    def __init__(self, overlaps, hybrid):
-        self.overlaps, self._hybrid = overlaps, hybrid
-        self._pages, self._slots, self._sampled = {}, {}, {}
-        self.computed_tokens = 0
-
-    def launch(self, plan):
-        self._slots.update(plan.new_slots)
-        chunks = [*plan.decodes, *plan.prefills]
-        known = {chunk: self._tokens(chunk) for chunk in chunks}
-        for chunk in chunks:
-            self._write_kv(chunk, known[chunk])
-        for chunk in chunks:
-            self._read(chunk, known[chunk])
-        written = [slot for chunk in chunks for slot in self._write_states(chunk, known[chunk])]
-        assert len(set(written)) == len(written)
-        for chunk in chunks:  # on a device, no write may race with another sequence's read
-            assert chunk.source_slot == chunk.sequence.slot or chunk.source_slot not in written
-        self._sampled = {
-            chunk.sequence: next_token(chunk.sequence.salt, known[chunk])
-            for chunk in chunks
-            if chunk.samples
-        }
-        self.computed_tokens += sum(chunk.end - chunk.start for chunk in chunks)
-        result = StepResult(list(self._sampled.values()), None, {}, 0.01, 0.001)
-        return SimpleNamespace(result=lambda: result)
-
-    def _tokens(self, chunk):
-        tokens = list(chunk.sequence.tokens[: chunk.end])
-        return tokens if len(tokens) == chunk.end else [*tokens, self._sampled[chunk.sequence]]
-
-    def _write_kv(self, chunk, tokens):
-        sequence = chunk.sequence
-        for position in range(max(chunk.start, sequence.shared_tokens), chunk.end):
-            page = self._pages.setdefault(sequence.pages[position // BLOCK], {})
-            page.pop("state", None)
-            page[position % BLOCK] = sequence.salt, tokens[: position + 1]
-
-    def _read(self, chunk, tokens):
-        sequence = chunk.sequence
-        for position in range(chunk.end):
-            page = self._pages[sequence.pages[position // BLOCK]]
-            assert page[position % BLOCK] == (sequence.salt, tokens[: position + 1])
-        if self._hybrid and chunk.start:
-            for page in self._slots[chunk.source_slot]:
-                assert self._pages[page] == {"state": (sequence.salt, tokens[: chunk.start])}
-        else:
-            assert chunk.source_slot < 0
-
-    def _write_states(self, chunk, tokens):
-        saves = [*(chunk.saves or ()), (chunk.end, chunk.sequence.slot)] if self._hybrid else []
-        for position, slot in saves:
-            assert chunk.start < position <= chunk.end
-            for page in self._slots[slot]:
-                self._pages[page] = {"state": (chunk.sequence.salt, tokens[:position])}
-        return [slot for _, slot in saves]
-
-
-def fake_engine(pages, state_pages=0, *, overlaps=False, budget=64, rows=8, caching=True):
-    cache = PrefixCache(CacheLayout("seed", BLOCK, pages, state_pages), caching)
-    runner = FakeRunner(overlaps, state_pages > 0)
-    return Engine(Scheduler(cache, rows, budget), runner, (pages - state_pages) * BLOCK)
-
-
-def submit(engine, number, prompt, max_tokens=1, salt="", points=(), stops=frozenset()):
-    sampling = Sampling(max_tokens, stop_tokens=stops, has_stop_strings=max_tokens % 2 == 1)
-    engine.submit(Submit(number, as_tokens(prompt).tobytes(), sampling, salt, points))
-
-
-def hit(engine, prompt, **options):
-    submit(engine, 0, prompt, **options)
-    outputs = []
-    while engine.busy:
-        outputs += engine.step()
-    return outputs[0].cached_tokens
-
+from breakeven_engine.pins import pinned_paths, with_pins
+from tests.engine.fake_device import BLOCK, STOP, add_tiers, fake_engine, hit, next_token, submit
+from tests.engine.tiers.memory_store import MemoryStore, threads_inline
 
 prompts = st.builds(
     lambda stem, length, tail: [stem] * length + tail,
@@ -117,22 +24,35 @@ actions = st.one_of(
     st.tuples(st.just("step"), st.integers(1, 20)),
     st.tuples(st.just("stop"), st.integers(0, 50), st.booleans()),
     st.tuples(st.just("toggle"), st.sampled_from([True, True, False])),
+    st.tuples(st.just("store"), st.sampled_from(["well", "well", "dead", "flush", "lose one"])),
 )
 
 
-@settings(max_examples=600, derandomize=True, deadline=None, database=None)
+@settings(max_examples=900, derandomize=True, deadline=None, database=None)
 @given(
     st.lists(actions, min_size=10, max_size=50),
     st.integers(12, 40),
     st.sampled_from([0, 1, 3]),
     st.booleans(),
     st.sampled_from([3, 9, 64]),
+    st.sets(st.sampled_from(["host", "disk", "pin"])),
 )
 def test_any_history_gives_right_replies_true_events_and_no_leak(
-    history, kv_pages, state_pages, overlaps, budget
+    history, kv_pages, state_pages, overlaps, budget, extras
 ):
     engine = fake_engine(kv_pages + state_pages, state_pages, overlaps=overlaps, budget=budget)
     pool, requests, stopped, mirror = engine.cache.pool, [], set(), set()
+    store = MemoryStore()
+    with threads_inline():
+        tiers = add_tiers(
+            engine, 20 * ("host" in extras), {"disk": store} if "disk" in extras else {}
+        )
+    mirrors = {name: set() for name in tiers}
+    if "pin" in extras:
+        engine.runner.pinned = [1] * 2 * BLOCK
+        paths = pinned_paths([as_tokens(engine.runner.pinned)], "seed", BLOCK)
+        engine.cache.layout = with_pins(engine.cache.layout, paths)
+        engine.max_model_len -= pool.pin(paths) * BLOCK
 
     def add(prompt, max_tokens, salt):
         prompt = prompt[: engine.max_model_len - max_tokens]
@@ -151,6 +71,10 @@ def test_any_history_gives_right_replies_true_events_and_no_leak(
         mirror.difference_update(changes.removed)
         assert mirror == set(pool.keys())
         assert all(key - 1 in mirror for key in mirror if key == checkpoint_key(key))
+        for name, change in changes.tiers.items():
+            mirrors[name] = mirrors[name].union(change.stored).difference(change.removed)
+        if engine.cache.enabled:
+            assert mirrors == {name: set(tier.keys()) for name, tier in tiers.items()}
 
     for kind, *arguments in history:
         if kind == "submit":
@@ -168,12 +92,15 @@ def test_any_history_gives_right_replies_true_events_and_no_leak(
             engine.scheduler.set_caching(arguments[0])
             if not arguments[0]:
                 mirror.clear()
+                mirrors.get("host", set()).clear()
+        elif kind == "store":
+            store.suffer(arguments[0])
     for _ in range(3000):
         if engine.busy:
             step()
 
     assert all(request.done or number in stopped for number, request in enumerate(requests))
-    assert pool.available == pool.capacity
+    assert not engine.busy and pool.in_use == 0
     engine.scheduler.set_caching(False)
     assert sorted(pool.take_pages(pool.free)) == list(range(pool.capacity))
 

@@ -29,6 +29,10 @@ def run(
     enable_prefix_caching: Annotated[
         bool, Option(help="Whether caching starts on. It can be switched while serving.")
     ] = True,
+    pinned_prefixes: Annotated[
+        str | None,
+        Option(metavar="FILE", help="A JSON list of system prompts to compute first and keep."),
+    ] = None,
     threads: Annotated[
         int | None, Option(min=1, help="CPU threads. By default, the container's CPU limit.")
     ] = None,
@@ -41,6 +45,8 @@ def run(
         raise ConfigError("the engine needs torch: install Breakeven with its [engine] extra")
     token = os.environ.get(ENGINE_TOKEN_VARIABLE) or None
     serving.require_secret_beyond_loopback(host, token is not None, ENGINE_TOKEN_VARIABLE)
-    launch = Launch(model, revision, enable_prefix_caching, threads, settings.model_dump())
+    launch = Launch(
+        model, revision, enable_prefix_caching, threads, settings.model_dump(), pinned_prefixes
+    )
     with serving.listen(host, port) as listener:
         uvloop.run(serve(launch, listener, served_model_name or [model], token, drain_seconds))

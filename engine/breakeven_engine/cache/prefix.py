@@ -8,9 +8,10 @@ before it attends, so a block can be hit in the step that computes it, and a sta
 import random
 from itertools import takewhile
 
-from breakeven_core.hashing import block_digests, root_digest
+from breakeven_core.hashing import block_digests, block_key, chain_start
 from breakeven_core.protocol import CacheLayout
 from breakeven_core.reuse import planned_checkpoints, reusable_blocks
+from breakeven_engine.cache.lower import Lower
 from breakeven_engine.cache.meter import Meter
 from breakeven_engine.cache.pool import Pool
 from breakeven_engine.sequence import MAX_SAVES, NO_SLOT, Checkpoint, Chunk, Sequence
@@ -28,15 +29,27 @@ class PrefixCache:
         # For the step being planned: the checkpoints that it reads, and those it will write.
         self._read: dict[Checkpoint, None] = {}
         self._promised: set[bytes] = set()
+        self._reserve = min(self.pool.capacity // 128, 4 * self.pool.state_pages + 1024)
+
+    @property
+    def lower(self) -> Lower:
+        return self.pool.lower
+
+    def evict_earlier(self, step_tokens: int) -> None:
+        """Two steps ahead, so that no step waits for its pages to be copied to the host."""
+        two_steps = 2 * step_tokens // self._block + 8 * self.pool.state_pages
+        self._reserve = min(self.pool.capacity // 16, two_steps)
 
     def switch(self, enabled: bool, sequences: list[Sequence]) -> None:
         self.enabled = enabled
         if not enabled:
+            self.lower.suspend()
             self.pool.forget_all()
             for sequence in sequences:
                 self._drop_spares(sequence)
                 sequence.digests, sequence.wanted_checkpoints = [], []
                 sequence.published, sequence.last_checkpoint = 0, None
+                sequence.parent, sequence.restoring = b"", None
 
     def fill(self) -> None:
         """Caches junk in all free pages. It is a benchmark's set-up, so it is not metered."""
@@ -49,7 +62,7 @@ class PrefixCache:
 
     def evict_ahead(self) -> None:
         """Frees pages while a step runs, so that the next prompt need not wait for eviction."""
-        self.pool.keep_free(min(self.pool.capacity // 128, 4 * self.pool.state_pages + 1024))
+        self.pool.keep_free(self._reserve)
 
     def admit(self, sequence: Sequence, follower: Sequence | None) -> int | None:
         """Gives it memory for all its tokens, and moves `computed` past its hit.
@@ -59,9 +72,10 @@ class PrefixCache:
         """
         matched: list[int] = []
         checkpoint = None
+        usable = self._usable_blocks(sequence) if self.enabled else 0
         if self.enabled:
             with self.meter:
-                matched = self._match(sequence)
+                matched = self._match(sequence, usable)
                 if self._hybrid:
                     for digest in reversed(sequence.digests[: len(matched)]):
                         if checkpoint := self.pool.checkpoints.get(digest):
@@ -69,9 +83,13 @@ class PrefixCache:
                         if digest in self._promised:
                             return None  # one step from now it hits
         fresh = -(-len(sequence.tokens) // self._block) - len(matched)
-        needed = fresh + self.pool.state_pages + self.pool.idle_among(matched)
-        if not self._make_room(needed):
+        needed = fresh + self.pool.state_pages
+        fits = self._make_room(needed + self.pool.idle_among(matched))
+        resumed = checkpoint.depth if checkpoint else 0 if self._hybrid else len(matched)
+        delayed = self.lower.delays(sequence, usable, matched, resumed, needed if fits else None)
+        if delayed or not fits:
             return None
+        sequence.restoring = None
 
         source = NO_SLOT
         if matched:
@@ -82,13 +100,16 @@ class PrefixCache:
         sequence.pages = matched + self.pool.take_pages(fresh)
         if self._hybrid and sequence.slot == NO_SLOT:
             sequence.slot = self.pool.take_slot()
-        resumed = checkpoint.depth if checkpoint else 0 if self._hybrid else len(matched)
         sequence.computed = resumed * self._block
         sequence.shared_tokens = len(matched) * self._block
         sequence.published = len(matched)
         if self.enabled and self._hybrid:
             with self.meter:
-                points = (*sequence.resume_points, self._shared_tokens(sequence, follower))
+                points: tuple[int, ...] = (
+                    *sequence.resume_points,
+                    self._shared_tokens(sequence, follower),
+                )
+                points += self._pinned_ends(sequence)
                 sequence.wanted_checkpoints = planned_checkpoints(
                     sequence.prompt_tokens, points, self._block, len(matched), resumed
                 )[-(MAX_SAVES - 1) :]
@@ -151,6 +172,7 @@ class PrefixCache:
                     self.publish(sequence, tokens)
                     if self._hybrid:
                         self._hand_over_states(sequence, tokens // self._block)
+                    self.lower.finished(sequence)
                 self._drop_spares(sequence)
                 self.pool.release_pages(sequence.pages)
         self.pool.release_slot(sequence.slot)
@@ -158,19 +180,32 @@ class PrefixCache:
         sequence.computed = sequence.uploaded_pages = sequence.published = 0
 
     def _hash(self, sequence: Sequence) -> None:
-        digests = sequence.digests
-        if len(digests) < len(sequence.tokens) // self._block:
-            parent = digests[-1] if digests else root_digest(self.layout.seed, sequence.salt)
-            digests += block_digests(sequence.tokens, self._block, parent, len(digests))
+        tokens = sequence.tokens
+        if not sequence.parent:
+            sequence.digests, sequence.parent = chain_start(tokens, self.layout, sequence.salt)
+        if (hashed := len(sequence.digests)) < len(tokens) // self._block:
+            sequence.digests += block_digests(tokens, self._block, sequence.parent, hashed)
+            sequence.parent = sequence.digests[-1]
 
-    def _match(self, sequence: Sequence) -> list[int]:
-        self._hash(sequence)
+    def _usable_blocks(self, sequence: Sequence) -> int:
         usable = len(sequence.tokens)
         if sequence.sampling.score_prompt and not sequence.output_tokens:
             usable = len(sequence.prompt_logprobs) + 1  # the cache holds no logits
+        return reusable_blocks(usable, self._block)
+
+    def _match(self, sequence: Sequence, usable: int) -> list[int]:
+        self._hash(sequence)
         page_of = self.pool.page_of
-        digests = sequence.digests[: reusable_blocks(usable, self._block)]
-        return [page_of[digest] for digest in takewhile(page_of.__contains__, digests)]
+        return [
+            page_of[each] for each in takewhile(page_of.__contains__, sequence.digests[:usable])
+        ]
+
+    def _pinned_ends(self, sequence: Sequence) -> tuple[int, ...]:
+        return tuple(
+            blocks * self._block
+            for blocks, key in self.layout.pinned
+            if blocks <= len(sequence.digests) and block_key(sequence.digests[blocks - 1]) == key
+        )
 
     def _shared_tokens(self, sequence: Sequence, other: Sequence | None) -> int:
         if other is None:
@@ -195,6 +230,7 @@ class PrefixCache:
         no_room_for_both = self.pool.available < fresh + 2 * self.pool.state_pages
         if no_room_for_both and self.pool.is_idle(checkpoint):
             sequence.slot = self.pool.withdraw_checkpoint(checkpoint)
+            self.pool.new_slots[source] = self.pool.slot_pages[source]  # a tier may be copying it
         else:
             self.pool.hold_checkpoint(checkpoint)
             self._read[checkpoint] = None

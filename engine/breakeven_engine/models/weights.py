@@ -85,10 +85,11 @@ class SavedWeights(Weights):
                 files = set(
                     msgspec.json.decode(index.read_bytes(), type=_Index).weight_map.values()
                 )
-            for file in files:
-                for name in self._opened(folder / file).keys():  # noqa: SIM118
+            self.files = [folder / file for file in sorted(files)]
+            for file in self.files:
+                for name in self._opened(file).keys():  # noqa: SIM118
                     short = re.sub(r"^((model|language_model|backbone)\.)+", "", name)
-                    self._places[short] = folder / file, name
+                    self._places[short] = file, name
         except (OSError, SafetensorError, msgspec.DecodeError) as error:
             raise ModelError(f"cannot read safetensors weights in {folder}: {error}") from error
 

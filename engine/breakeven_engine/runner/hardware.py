@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 _GIB = 1 << 30
 # The CUDA context, library workspaces and graphs, none of which torch's peak counts.
 _GPU_OVERHEAD = 3 * _GIB // 2
+# Requests, indexes and pages on their way to a store.
+_HOST_OVERHEAD = _GIB // 4
 # Host memory is shared with other programs, so a CPU engine does not take all that it could.
 _CPU_DEFAULT_POOL = 4 * _GIB
 
@@ -73,16 +75,27 @@ def programs_at_once(device: torch.device) -> int:
 def require_memory(device: torch.device, weight_bytes: int, gpu_share: float) -> None:
     room = _gpu_room(gpu_share) if device.type == "cuda" else _host_room()
     if weight_bytes > room:
+        memory = "memory to use"
+        if device.type == "cuda":
+            memory = "GPU memory to use: for several GPUs, use `runtime: VLLM` with more `gpus`"
         raise ConfigError(
             f"the model's weights need {weight_bytes / _GIB:.1f} GiB, but the engine has "
-            f"{max(room, 0) / _GIB:.1f} GiB of {'GPU ' * (device.type == 'cuda')}memory to use"
+            f"{max(room, 0) / _GIB:.1f} GiB of {memory}"
         )
 
 
-def room_for_pool(runner: "Runner", gpu_share: float) -> int:
+def require_host_cache(size: int) -> None:
+    if size and size > (room := _host_room() - _HOST_OVERHEAD):
+        raise ConfigError(
+            f"--host-cache-size is {size / _GIB:.1f} GiB, but the engine has only "
+            f"{max(room, 0) / _GIB:.1f} GiB of host memory to spare"
+        )
+
+
+def room_for_pool(runner: "Runner", gpu_share: float, host_cache_bytes: int) -> int:
     """Bytes left once the weights and the largest step have theirs."""
     if runner.device.type != "cuda":
-        return int(_host_room() * 0.75)  # the rest is for a step's activations
+        return int((_host_room() - host_cache_bytes) * 0.75)  # the rest is for activations
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     try:

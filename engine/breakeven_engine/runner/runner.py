@@ -12,6 +12,7 @@ from breakeven_engine.messages import Sampling
 from breakeven_engine.models.decoder import Decoder
 from breakeven_engine.runner import hardware, staging
 from breakeven_engine.runner.graphs import Graphs, graph_shapes
+from breakeven_engine.runner.mover import PageMover
 from breakeven_engine.runner.sampling import PendingLogprobs, sample
 from breakeven_engine.runner.steering import Steering, steers
 from breakeven_engine.runner.transfer import Moment, pinned, to_device, to_host
@@ -68,6 +69,7 @@ class Runner:
             max_sequences, model.vocab_size, self.device, model.weights.kernels
         )
         self._last_end = Moment(self.device)
+        self.mover: PageMover | None = None
         self.memory = Memory(geometry, 1, max_sequences, 1, self.device)
 
     @property
@@ -116,6 +118,8 @@ class Runner:
         shared = staging.shared_readings(plan, self.geometry, self._programs)
         needed = BatchShape(tokens, len(plan.decodes), len(plan.prefills), len(shared))
         graph = self._graphs.fitting(needed)
+        if self.mover:
+            self.mover.guard(plan)
         start = Moment(self.device)
         staged = staging.stage(
             plan, shared, graph or needed, self.geometry.block_size, self._sample_of

@@ -23,7 +23,7 @@ def to_host(tensor: Tensor) -> Tensor:
 
 
 class Moment:
-    """The time at which the device finishes all that has been launched so far."""
+    """The time at which the device finishes all that the current stream has launched so far."""
 
     def __init__(self, device: torch.device) -> None:
         self._time = time.perf_counter()
@@ -35,6 +35,14 @@ class Moment:
     def wait(self) -> None:
         if self._event:
             self._event.synchronize()
+
+    def has_passed(self) -> bool:
+        return self._event is None or self._event.query()
+
+    def hold_stream(self) -> None:
+        """What the current stream launches from now on runs after this. The host does not wait."""
+        if self._event:
+            self._event.wait()
 
     def seconds_after(self, earlier: "Moment") -> float:
         if self._event and earlier._event:
