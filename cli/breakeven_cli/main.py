@@ -1,4 +1,8 @@
-"""The entry point. Only the command that is asked for is imported, so `--help` is quick."""
+"""The entry point.
+
+Only the command that is asked for is imported. Its module declares the flags, and imports what does
+the work inside `run`, so that `--help` is quick.
+"""
 
 import importlib
 import logging
@@ -17,6 +21,7 @@ COMMANDS = {
     "bench": "Measure what prefix caching costs and saves.",
     "analyze": "Show what caching would do for a trace or a request log.",
     "engine": "Run one engine.",
+    "adapter": "Make a running vLLM one of the engines.",
     "router": "Run one router in front of engines.",
     "operator": "Run the Kubernetes operator.",
 }
@@ -38,6 +43,7 @@ def main() -> None:
         help="LLM serving that measures whether prefix caching pays.",
         no_args_is_help=True,
         add_completion=False,
+        rich_markup_mode=None,  # rich would take a third of the time of `--help`
         pretty_exceptions_enable=False,  # its tracebacks print locals, which may be prompts
     )
     for name, summary in COMMANDS.items():

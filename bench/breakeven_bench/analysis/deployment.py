@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 from pydantic import ValidationError
 
+from breakeven_bench.defaults import MOST_REPLICAS
 from breakeven_bench.traces import TraceRequest
 from breakeven_core.benchmark import BenchSummary, Effect
 from breakeven_core.cost import CostModel
@@ -17,7 +18,6 @@ from breakeven_core.protocol import CacheLayout
 from breakeven_core.resources import CachingSpec
 
 MOST_RUNNING = 256
-MOST_REPLICAS = 256
 TARGET_LOAD = 0.7
 
 

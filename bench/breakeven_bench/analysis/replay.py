@@ -8,13 +8,13 @@ from breakeven_bench.analysis import result
 from breakeven_bench.analysis.decisions import Decisions
 from breakeven_bench.analysis.deployment import (
     DEFAULT_ENGINE,
-    MOST_REPLICAS,
     TARGET_LOAD,
     Deployment,
     EngineModel,
     Question,
 )
 from breakeven_bench.analysis.simulator import Simulator, hit_in
+from breakeven_bench.defaults import MOST_REPLICAS
 from breakeven_bench.traces import Trace, TraceRequest
 from breakeven_core.decision import Balance, percent
 from breakeven_core.diagnosis import Diagnosis, Hits, miss_cause

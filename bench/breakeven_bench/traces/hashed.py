@@ -10,7 +10,6 @@ from breakeven_core import recorded
 from breakeven_core.errors import ConfigError
 from breakeven_core.mixing import mixed
 
-MOONCAKE_BLOCK_SIZE = 512
 _CLEAR_LOWEST_BIT = ~np.uint64(1)
 
 

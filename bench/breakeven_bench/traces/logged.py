@@ -17,7 +17,6 @@ from breakeven_core.prompts import Body, Prompt, Prompter, plain_prompt
 from breakeven_core.recorded import MOST_TOKENS
 
 BLOCK_SIZE = 16
-OUTPUT_TOKENS = 256
 BYTES_PER_TOKEN = 4
 _TIME_FIELDS = ("timestamp", "time", "created", "created_at")
 _MOST_SECONDS = 1e11  # the year 5138. A larger number counts thousandths, or finer.

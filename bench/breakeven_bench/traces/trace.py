@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from breakeven_bench.defaults import MOONCAKE_BLOCK_SIZE, OUTPUT_TOKENS
 from breakeven_bench.traces import hashed, logged
 from breakeven_bench.traces.lines import bad_line, read_objects
 from breakeven_bench.traces.request import TraceRequest
@@ -32,8 +33,8 @@ class Trace:
         paths: Sequence[Path],
         *,
         prompter: Prompter | None = None,
-        mooncake_block_size: int = hashed.MOONCAKE_BLOCK_SIZE,
-        output_tokens: int = logged.OUTPUT_TOKENS,
+        mooncake_block_size: int = MOONCAKE_BLOCK_SIZE,
+        output_tokens: int = OUTPUT_TOKENS,
         advance: Callable[[int], None] = lambda read_bytes: None,
     ) -> None:
         self.paths = paths

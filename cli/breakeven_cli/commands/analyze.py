@@ -1,28 +1,14 @@
 """`breakeven analyze`."""
 
 import re
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import ValidationError
-from rich.console import Console
-from rich.progress import Progress
 from typer import Argument, Option
 
-from breakeven_bench.analysis.deployment import MOST_REPLICAS, Question, with_benchmark
-from breakeven_bench.analysis.replay import analyze
-from breakeven_bench.analysis.report import as_report
-from breakeven_bench.report import check_writable, print_report, write_html
-from breakeven_bench.traces import Trace
-from breakeven_bench.traces.hashed import MOONCAKE_BLOCK_SIZE
-from breakeven_bench.traces.logged import OUTPUT_TOKENS
-from breakeven_core.decision import Taxes
+from breakeven_bench.defaults import MOONCAKE_BLOCK_SIZE, MOST_REPLICAS, OUTPUT_TOKENS
 from breakeven_core.errors import ConfigError
-from breakeven_core.prompts import Prompter
-from breakeven_core.resources import CachingSpec
 
-_DEFAULTS = CachingSpec()
 _NUMBER = r"\s*(\d{1,15}(?:\.\d*)?|\.\d+)\s*"
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
 
@@ -50,10 +36,13 @@ def run(
         int | None, Option(min=0, help="A hybrid model's state size over its KV size per token.")
     ] = None,
     objective: Annotated[
-        Literal["Throughput", "TTFT"], Option(case_sensitive=False, help="What must improve.")
-    ] = _DEFAULTS.objective,
-    window: Annotated[str, Option(help="What a decision looks at.")] = _DEFAULTS.window,
-    min_dwell: Annotated[str, Option(help="The least time on.")] = _DEFAULTS.min_dwell,
+        Literal["Throughput", "TTFT"] | None,
+        Option(case_sensitive=False, help="What must improve, as in spec.caching."),
+    ] = None,
+    window: Annotated[
+        str | None, Option(help="What a decision looks at, as in spec.caching.")
+    ] = None,
+    min_dwell: Annotated[str | None, Option(help="The least time on, as in spec.caching.")] = None,
     output_tokens: Annotated[
         int, Option(min=1, help="The length of replies that the log does not give.")
     ] = OUTPUT_TOKENS,
@@ -64,8 +53,14 @@ def run(
     report: Annotated[Path | None, Option(help="Write an HTML report with charts here.")] = None,
 ) -> None:
     """Show what caching would do for a trace or a request log."""
+    from breakeven_bench.analysis.deployment import Question, with_benchmark
+    from breakeven_bench.analysis.report import as_report
+    from breakeven_bench.report import check_writable, print_report, write_html
+    from breakeven_cli.analyzing import analyze_files, caching_spec
+    from breakeven_core.decision import Taxes
+
     question = Question(
-        caching=_caching(objective, window, min_dwell),
+        caching=caching_spec(objective, window, min_dwell),
         taxes=None if tax is None else Taxes(_share(tax), _share(tax)),
         replicas=replicas,
         cache_tokens=None if cache_tokens is None else _count(cache_tokens),
@@ -79,18 +74,7 @@ def run(
         if report.resolve() in {path.resolve() for path in [*files, *([bench] if bench else [])]}:
             raise ConfigError(f"--report {report} would overwrite an input")
 
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        size = sum(path.stat().st_size for path in files if path.is_file())
-        trace = Trace(
-            files,
-            prompter=_prompter(model) if model else None,
-            mooncake_block_size=trace_block_size,
-            output_tokens=output_tokens,
-            advance=partial(progress.advance, progress.add_task("Replaying", total=size or None)),
-        )
-        analysis = analyze(trace, question)
-
+    analysis = analyze_files(files, question, model, trace_block_size, output_tokens)
     shown = as_report(analysis, ", ".join(path.name for path in files))
     if as_json:
         print(analysis.model_dump_json(indent=2))
@@ -98,20 +82,6 @@ def run(
         print_report(shown)
     if report:
         write_html(shown, report)
-
-
-def _prompter(model: str) -> Prompter:
-    from breakeven_core.hub import model_folder  # slow to import, and often not needed
-
-    return Prompter(model_folder(model))
-
-
-def _caching(objective: str, window: str, min_dwell: str) -> CachingSpec:
-    given = {"objective": objective, "window": window, "minDwell": min_dwell}
-    try:
-        return CachingSpec.model_validate(given)
-    except ValidationError:
-        raise ConfigError("--window and --min-dwell must be like 90s, 5m or 1h30m") from None
 
 
 def _share(text: str) -> float:

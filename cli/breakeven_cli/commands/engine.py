@@ -1,19 +1,13 @@
 """`breakeven engine`."""
 
 import os
-from importlib.machinery import PathFinder
 from typing import Annotated
 
-import uvloop
 from typer import Option
 
+from breakeven_cli.extras import require_engine
 from breakeven_cli.flags import settings_flags
-from breakeven_core import serving
-from breakeven_core.errors import ConfigError
-from breakeven_core.protocol import ENGINE_TOKEN_VARIABLE
 from breakeven_core.settings import EngineSettings
-from breakeven_engine.messages import Launch
-from breakeven_engine.server.app import serve
 
 
 @settings_flags(EngineSettings)
@@ -41,8 +35,14 @@ def run(
     ] = 60,
 ) -> None:
     """Run one engine, on a GPU if there is one."""
-    if not PathFinder.find_spec("torch"):
-        raise ConfigError("the engine needs torch: install Breakeven with its [engine] extra")
+    require_engine()
+    import uvloop
+
+    from breakeven_core import serving
+    from breakeven_core.protocol import ENGINE_TOKEN_VARIABLE
+    from breakeven_engine.messages import Launch
+    from breakeven_engine.server.app import serve
+
     token = os.environ.get(ENGINE_TOKEN_VARIABLE) or None
     serving.require_secret_beyond_loopback(host, token is not None, ENGINE_TOKEN_VARIABLE)
     launch = Launch(

@@ -4,11 +4,7 @@ import logging
 from importlib.metadata import version
 from typing import Annotated
 
-import uvloop
 from typer import Option
-
-from breakeven_core.serving import listen
-from breakeven_operator.app import Options, operate
 
 _VERSION = version("breakeven")
 
@@ -33,6 +29,11 @@ def run(
     port: Annotated[int | None, Option(help="Serve probes and metrics on this port.")] = None,
 ) -> None:
     """Run the Kubernetes operator, with the kubeconfig or the pod's service account."""
+    import uvloop
+
+    from breakeven_core.serving import listen
+    from breakeven_operator.app import Options, operate
+
     logging.getLogger("kopf").setLevel(logging.WARNING)
     logging.getLogger("kubernetes").setLevel(logging.ERROR)
     options = Options(
