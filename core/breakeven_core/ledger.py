@@ -6,6 +6,8 @@ from collections import deque
 from typing import NamedTuple
 
 from breakeven_core.cost import CostModel
+from breakeven_core.protocol import ServedRequest
+from breakeven_core.reuse import reusable_blocks
 from breakeven_core.shadow import Hit
 
 
@@ -48,6 +50,13 @@ def price(cost: CostModel, batch: float, prompt_tokens: int, output_tokens: int,
         saved_variance=hit.variance * (prefill / max(prompt_tokens, 1)) ** 2,
         saved_decode_seconds=cost.decode_pair * hit.shared_tokens * decoded,
     )
+
+
+def other_choices(cost: CostModel, batch: float, request: ServedRequest, block_size: int) -> Work:
+    """With `n` above 1, each later choice hits the first one's prompt, or computes it again."""
+    tokens = reusable_blocks(request.prompt_tokens, block_size) * block_size
+    each = price(cost, batch, request.prompt_tokens, request.output_tokens, Hit(tokens, tokens**2))
+    return Work(*((request.choices - 1) * figure for figure in each))._replace(requests=0)
 
 
 class Ledger:

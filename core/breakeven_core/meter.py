@@ -11,7 +11,7 @@ import numpy as np
 
 from breakeven_core.cost import CostModel
 from breakeven_core.decision import NEWEST_SPAN, Evidence, Restart, Taxes
-from breakeven_core.ledger import Ledger, Work, price
+from breakeven_core.ledger import Ledger, Work, other_choices, price
 from breakeven_core.placement import mean_cost
 from breakeven_core.protocol import (
     CacheLayout,
@@ -133,12 +133,14 @@ class Meter:
 
     def serve(self, request: ServedRequest, finished: float) -> Hit:
         """Counts a request. They come in the order in which they finished, after `model`."""
-        assert self._shadow and self.cost
+        assert self._shadow and self.cost and self.layout
         self._shadow.routers = self.routers
         hit = self._shadow.serve(request, max(finished, self._last_request), self.cost)
         if not self.shares_decode:
             hit = hit._replace(shared_tokens=0)
         work = price(self.cost, self.batch, request.prompt_tokens, request.output_tokens, hit)
+        if request.choices > 1:
+            work = work.plus(other_choices(self.cost, self.batch, request, self.layout.block_size))
         self.add(work, finished)
         self.traffic.serve(request.prompt_tokens, request.output_tokens)
         return hit

@@ -234,6 +234,8 @@ class ServedRequest(msgspec.Struct):
     """Whether the engine had caching on."""
     flaws: tuple[Flaw, ...] | None = None
     """None if the router had no time to look for any."""
+    choices: int = 1
+    """Its `n`. The other fields describe the first."""
 
 
 class TrafficPage(msgspec.Struct):

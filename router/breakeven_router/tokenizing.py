@@ -39,6 +39,11 @@ class HashedPrompt:
         self.salt = salt
         self._chains: dict[tuple[object, ...], _Chain] = {}
 
+    @property
+    def choices(self) -> int:
+        choices = self.body.get("n")
+        return choices if isinstance(choices, int) and choices > 1 else 1
+
     def job(self) -> Job:
         return Job(len(self.tokens), self.keys, self.resume_points, _max_output_tokens(self.body))
 

@@ -13,9 +13,12 @@ from aiohttp import web
 
 from breakeven_core import control, protocol, serving
 from breakeven_core.control import Clock, ControlLoop, Fleet, control_client
+from breakeven_core.decision import Taxes
+from breakeven_core.measurement import Measurement
 from breakeven_core.resources import CachingSpec
+from breakeven_core.restart import Replica, Replicas
 from breakeven_router.traffic import TrafficLog
-from tests.support.scripted_engine import ScriptedEngine
+from tests.support.scripted_engine import COST, ScriptedEngine
 
 TOKEN = "engine-token"
 SPEC = CachingSpec(window="1m", min_dwell="2m")
@@ -50,11 +53,15 @@ class World:
         self.stack, self.client, self.clock = stack, client, MovedClock()
         self.engines, self.routers, self.reports = [], [], []
         self.spec, self.paused, self.strangers = SPEC, False, []
+        self.replicas = self.measured = None
         self.random, self.turn = np.random.default_rng(0), itertools.count()
 
     def fleet(self):
         engines = [engine.url for engine in self.engines] + self.strangers
-        return Fleet("m", self.spec, engines, [r.url for r in self.routers], TOKEN, self.paused)
+        routers = [router.url for router in self.routers]
+        return Fleet(
+            "m", self.spec, engines, routers, TOKEN, self.paused, self.replicas, self.measured
+        )
 
     async def report(self, report):
         self.reports.append(report)
@@ -90,7 +97,7 @@ class World:
                 keys[:shared] = 2 + 2 * np.arange(shared)
                 request = protocol.ServedRequest(1025, 16, 0, keys.tobytes(), (), "", 0, 0, 0)
                 self.routers[next(self.turn) % len(self.routers)].log.add(request)
-                for engine in filter(lambda engine: engine.caching, self.engines):
+                for engine in filter(lambda e: e.caching and e.toggles_live, self.engines):
                     engine.counters.taxed_seconds += 1
                     engine.counters.cache_seconds += engine.tax
             await self.loop.step()
@@ -198,6 +205,53 @@ async def test_after_lost_traffic_it_waits_for_the_shadow_cache_to_refill(world,
     assert world.flips == [False]
 
 
+def restarts_to_toggle(world, *replicas, rolling=False):
+    for engine in world.engines:
+        engine.toggles_live = False
+    each = replicas or [Replica(caching=True, ready=True)]
+    world.replicas = Replicas(each, patience_seconds=600, rolling=rolling, start_seconds=1)
+
+
+async def test_engines_that_restart_keep_caching_until_a_benchmark_gives_tax_and_prices(world):
+    restarts_to_toggle(world)
+    await world.run(300, shared=0)
+    assert (world.flips, world.status.reason, world.status.tax) == ([], "TaxUnknown", None)
+    assert world.reports[-1].shape == (1025, 16, 1)
+
+    prices = msgspec.structs.replace(COST, step=0.05)
+    world.measured = Measurement(Taxes(0.2, 0.1), prices)
+    await world.run(10, shared=0)
+    assert (world.status.reason, world.status.tax) == ("RestartNotRepaid", 0.2)
+    assert [engine.cost for engine in world.engines] == [prices, prices]
+    await world.run(100, shared=0)
+    assert (world.flips, world.status.restart.phase) == ([False], "Rolling")
+
+
+async def test_a_held_restart_is_dropped_if_reuse_returns_meanwhile(world):
+    world.spec = SPEC.model_copy(update={"tax": 0.5})
+    restarts_to_toggle(world, rolling=True)
+    await world.run(600, shared=0)
+    assert (world.status.reason, world.status.recommended) == ("RolloutInProgress", False)
+
+    world.spec = SPEC.model_copy(update={"tax": 0.1})
+    await world.run(120, shared=63)
+    restarts_to_toggle(world)
+    await world.run(60, shared=63)
+    assert (world.flips, world.status.recommended) == ([], True)
+
+
+async def test_auto_does_not_repeat_a_restart_that_was_rolled_back(world):
+    world.spec = SPEC.model_copy(update={"tax": 0.5})
+    restarts_to_toggle(world)
+    await world.run(300, shared=0)
+    restarts_to_toggle(world, Replica(True, True), Replica(False, False, "it crashed"))
+    await world.run(5, shared=0)
+    restarts_to_toggle(world)
+    await world.run(600, shared=0)
+    assert (world.flips, world.status.reason) == ([False, True], "RolledBack")
+    assert "it crashed" in world.status.message
+
+
 async def test_an_idle_model_reports_the_same_status_for_ever(world):
     await world.run(100, shared=48)
     await world.run(70)
@@ -301,3 +355,12 @@ async def test_size_advice_reaches_the_status_and_stands_while_the_model_is_idle
         engine.tiers = [protocol.TierState("host", 1024)]
     await world.run(5)
     assert world.status.size_advice is None
+
+
+async def test_unique_prompts_with_several_choices_keep_caching_on(world):
+    for _ in range(40):
+        keys = world.random.integers(1 << 62, size=64, dtype=np.uint64) * 2
+        request = protocol.ServedRequest(1025, 16, 0, keys.tobytes(), (), "", 0, 0, 0, choices=4)
+        world.routers[0].log.add(request)
+        await world.run(5, shared=0)
+    assert (world.flips, world.status.hit_rate) == ([], pytest.approx(0.5, abs=0.01))
