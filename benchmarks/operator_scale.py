@@ -18,7 +18,7 @@ from aiohttp import web
 
 from breakeven_core.protocol import STATE_PATH, TRAFFIC_PATH, TrafficPage
 from breakeven_operator.kinds import POD, SERVED_MODEL
-from breakeven_operator.pods import PORT
+from breakeven_operator.pod_parts import PORT
 from tests.support.kubernetes.control_plane import ControlPlane
 from tests.support.kubernetes.pretend_node import PretendNode, running
 from tests.support.kubernetes.processes import breakeven, eventually, in_background

@@ -40,6 +40,8 @@ class CacheBenchmarkStatus(Schema):
     completion_time: datetime | None = None
     """When it ended."""
     result: BenchSummary | None = None
+    setup: str | None = None
+    """A digest of the model, image and arguments. vLLM models with the same take this tax."""
     conditions: Conditions = []
     """`Complete` and `Failed`, as for a Job."""
 

@@ -269,7 +269,6 @@ class ControlLoop:
         meter.routers = max(len(fleet.routers), 1)
         if fleet.replicas:
             meter.restart_seconds = fleet.replicas.start_seconds or RESTART_SECONDS
-            meter.taxes = fleet.measured and fleet.measured.taxes
         if _cost(fleet) and not _cost(self._fleet):
             meter.forget_history()  # it was priced by a guess
         self._fleet = fleet
@@ -282,6 +281,8 @@ class ControlLoop:
         evidence = self._meter.evidence(now, missing=missing)
         if (tax := fleet.caching.tax) is not None:
             evidence = replace(evidence, taxes=Taxes(tax, tax))
+        elif fleet.replicas:
+            evidence = replace(evidence, taxes=fleet.measured and fleet.measured.taxes)
         mode, date = self._mode, self._clock.date()
         mode.settle(evidence, fleet.caching, fleet.replicas, now, date, paused=fleet.paused)
         mode.status.misses = self._diagnosis.misses() or mode.status.misses

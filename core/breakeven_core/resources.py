@@ -73,6 +73,11 @@ class ServedModelSpec(PodSettings):
             ),
             *RUNTIME_CHECKS,
             (
+                "self.runtime != 'VLLM' || !self.model.startsWith('/') || has(self.modelVolume) "
+                "|| has(self.podTemplate)",
+                "with runtime: VLLM a path needs a modelVolume: routers cannot read vLLM's image",
+            ),
+            (
                 "!has(self.engine.diskCachePath) || has(self.diskCacheVolume) "
                 "|| has(self.podTemplate)",
                 "engine.diskCachePath needs a diskCacheVolume, or a volume from podTemplate",

@@ -18,7 +18,7 @@ def _reserved_flag_checks() -> Iterator[tuple[str, str]]:
         flags = [flag for flag, reason in RESERVED_FLAGS.items() if reason == why]
         pattern = "|".join(flags).replace("-", "[-_]")
         rule = f"!has(self.args) || !self.args.exists(a, a.matches('^--({pattern})([=.]|$)'))"
-        yield rule, f"args cannot hold {', '.join(f'--{flag}' for flag in flags)}: {why}"
+        yield rule, f"args may not hold {', '.join(f'--{flag}' for flag in flags)}: {why}"
 
 
 class VllmSpec(Schema):

@@ -101,6 +101,14 @@ class Api:
         query = {"fieldManager": MANAGER}
         return await self._call("PATCH", path, query, patch, "application/merge-patch+json")
 
+    async def delete(self, path: str) -> None:
+        """Its own children go too, which for a Job is not the default."""
+        try:
+            await self._call("DELETE", path, {"propagationPolicy": "Background"})
+        except ApiError as error:
+            if error.status != 404:
+                raise
+
     async def _call(
         self,
         method: str,

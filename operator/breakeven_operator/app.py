@@ -21,7 +21,7 @@ from breakeven_operator.dispatch import Dispatcher
 from breakeven_operator.election import Election
 from breakeven_operator.kinds import RESOURCES, Kind
 from breakeven_operator.metrics import Metrics
-from breakeven_operator.pods import Installation
+from breakeven_operator.pod_parts import Installation
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,15 @@ from collections import defaultdict
 from collections.abc import Callable, Container
 from typing import NamedTuple
 
-from breakeven_operator.kinds import BENCHMARK_LABEL, MODEL_LABEL, POD, Kind, Object, Owner
+from breakeven_operator.kinds import (
+    BENCHMARK_LABEL,
+    MODEL_LABEL,
+    POD,
+    TEMPLATES_ANNOTATION,
+    Kind,
+    Object,
+    Owner,
+)
 
 _KEPT_METADATA = (
     "name",
@@ -15,6 +23,7 @@ _KEPT_METADATA = (
     "uid",
     "resourceVersion",
     "generation",
+    "creationTimestamp",
     "deletionTimestamp",
     "labels",
     "ownerReferences",
@@ -108,6 +117,8 @@ def _slim(kind: Kind, body: Object) -> Object:
         containers = [_only(each, "resources", "ports") for each in spec["containers"]]
         spec = {"containers": containers, **_only(spec, "nodeName", "nodeSelector")}
     metadata = _only(body["metadata"], *_KEPT_METADATA)
+    if kept := _only(body["metadata"].get("annotations", {}), TEMPLATES_ANNOTATION):
+        metadata["annotations"] = kept
     return kind.new(metadata, spec=spec, status=body.get("status", {}))
 
 

@@ -1,9 +1,10 @@
 """The objects that a ServedModel becomes. Pure: a model and what is running in, manifests out."""
 
-from datetime import datetime, timedelta
+from datetime import datetime
 
 from breakeven_core.resources import ServedModel, duration_seconds
 from breakeven_operator import pods
+from breakeven_operator.kept_templates import vllm_deployment_parts
 from breakeven_operator.kinds import (
     BUDGET,
     DEPLOYMENT,
@@ -15,13 +16,12 @@ from breakeven_operator.kinds import (
     Object,
     Owner,
 )
-from breakeven_operator.pods import PORT, Installation
-from breakeven_operator.workloads import Workload
+from breakeven_operator.pod_parts import PORT, Installation
+from breakeven_operator.toggling import may_make_room, stored_mode
+from breakeven_operator.workloads import ROOM_WAIT, Workload
 
 # Cluster DNS caches for up to 30 s. No old engine stops before routers can have found the new one.
 _DISCOVERY_SECONDS = 30
-# Long enough for a cluster autoscaler to bring a node.
-_STUCK_AFTER = timedelta(minutes=10)
 
 
 def children(
@@ -34,7 +34,6 @@ def children(
 ) -> list[tuple[Kind, Object]]:
     """In the order to apply them: no pod starts before it is fenced in and its names are ours."""
     owner = Owner.of(SERVED_MODEL, model.metadata)
-    engine_pod = pods.engine_template(model, token, installation)
     router_pod = pods.router_template(model, token, installation)
     # Routers find engines while those still load, and judge their readiness for themselves.
     headless = {"clusterIP": "None", "publishNotReadyAddresses": True}
@@ -44,7 +43,7 @@ def children(
         (NETWORK_POLICY, _engine_fence(owner, installation)),
         (BUDGET, _budget(model, engines, now)),
         (BUDGET, _budget(model, routers, now)),
-        (DEPLOYMENT, _deployment(model, engines, engine_pod, _DISCOVERY_SECONDS, now)),
+        (DEPLOYMENT, _engine_deployment(model, engines, token, installation, now)),
         (DEPLOYMENT, _deployment(model, routers, router_pod, 0, now)),
     ]
 
@@ -78,7 +77,7 @@ def _budget(model: ServedModel, workload: Workload, now: datetime) -> Object:
     owner, component = Owner.of(SERVED_MODEL, model.metadata), workload.component
     stuck = any(
         (condition.type, condition.status) == ("Degraded", "True")
-        and now - condition.last_transition_time > _STUCK_AFTER
+        and now - condition.last_transition_time > ROOM_WAIT
         for condition in model.status.conditions
     )
     missing = max(workload.replicas - workload.ready, 0)
@@ -90,11 +89,25 @@ def _budget(model: ServedModel, workload: Workload, now: datetime) -> Object:
     return BUDGET.new(owner.child_metadata(component, component), spec=spec)
 
 
+def _engine_deployment(
+    model: ServedModel, engines: Workload, token: str, installation: Installation, now: datetime
+) -> Object:
+    if model.spec.runtime != "VLLM":
+        template = pods.engine_template(model, token, installation)
+        return _deployment(model, engines, template, _DISCOVERY_SECONDS, now)
+    template, annotations = vllm_deployment_parts(
+        model, engines, token, installation, caching=stored_mode(model)
+    )
+    deployment = _deployment(model, engines, template, _DISCOVERY_SECONDS, now)
+    deployment["metadata"]["annotations"] = annotations
+    return deployment
+
+
 def _deployment(
     model: ServedModel, workload: Workload, template: Object, settle_seconds: int, now: datetime
 ) -> Object:
     owner, component = Owner.of(SERVED_MODEL, model.metadata), workload.component
-    stop_first = model.spec.rollout == "Auto" and workload.must_make_room(now)
+    stop_first = may_make_room(model, workload) and workload.must_make_room(now)
     pace = {"maxSurge": int(not stop_first), "maxUnavailable": int(stop_first)}
     slowest_pod = duration_seconds(model.spec.startup_timeout + model.spec.drain_timeout)
     spec = {

@@ -8,7 +8,8 @@ import time
 from breakeven_core.resources import ServedModel
 from breakeven_operator.api import Api
 from breakeven_operator.kinds import SECRET, Object
-from breakeven_operator.pods import KEYS_SECRET, TOKEN_ENTRY, TOKEN_SECRET
+from breakeven_operator.pod_parts import TOKEN_ENTRY, TOKEN_SECRET
+from breakeven_operator.pods import KEYS_SECRET
 from breakeven_operator.problems import Problem
 from breakeven_operator.writer import Writer
 

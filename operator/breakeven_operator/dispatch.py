@@ -34,7 +34,7 @@ from breakeven_operator.kinds import (
 )
 from breakeven_operator.metrics import Metrics
 from breakeven_operator.model_worker import ModelWorker
-from breakeven_operator.pods import Installation
+from breakeven_operator.pod_parts import Installation
 from breakeven_operator.worker import Context, Worker
 
 log = logging.getLogger(__name__)
@@ -161,8 +161,11 @@ class Dispatcher:
             owning = CACHE_BENCHMARK if BENCHMARK_LABEL in labels else SERVED_MODEL
             name = labels.get(BENCHMARK_LABEL) or labels.get(MODEL_LABEL, "")
             key = Key(owning, key.namespace, name)
-        if key in self._workers:
-            self._workers[key][0].wake()
+        concerned = [key]
+        if kind is CACHE_BENCHMARK:  # it may hold the model's tax
+            concerned.append(Key(SERVED_MODEL, key.namespace, body["spec"]["servedModel"]))
+        for each in self._workers.keys() & concerned:
+            self._workers[each][0].wake()
 
     def _staff(self, key: Key) -> None:
         """Gives each living resource one worker. A new resource of an old name gets a new one."""

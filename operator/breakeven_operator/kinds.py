@@ -12,6 +12,9 @@ MANAGED_BY = {"app.kubernetes.io/managed-by": MANAGER}
 COMPONENT_LABEL = "app.kubernetes.io/component"
 MODEL_LABEL = f"{GROUP}/model"
 BENCHMARK_LABEL = f"{GROUP}/benchmark"
+CACHING_LABEL = f"{GROUP}/caching"
+SETUP_LABEL = f"{GROUP}/setup"
+TEMPLATES_ANNOTATION = f"{GROUP}/templates"
 OPERATOR_LABELS = {"app.kubernetes.io/name": "breakeven", COMPONENT_LABEL: "operator"}
 
 
@@ -101,6 +104,11 @@ class Owner:
             if reference.get("controller"):
                 return bool(reference["uid"] == self.uid)
         return bool((MANAGED_BY | self.label).items() <= metadata.get("labels", {}).items())
+
+
+def is_automatic(benchmark: Object) -> bool:
+    """Whether the operator started it."""
+    return bool(MANAGED_BY.items() <= benchmark["metadata"].get("labels", {}).items())
 
 
 def condition_of(body: Object, kind: str, status: str = "True") -> Object | None:

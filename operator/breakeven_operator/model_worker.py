@@ -7,11 +7,13 @@ import pydantic
 
 from breakeven_core.control import ControlLoop, Fleet, Report, control_client
 from breakeven_core.resources import Condition, ServedModel, ServedModelStatus, Toggle
+from breakeven_operator.benchmark_starter import BenchmarkStarter
 from breakeven_operator.children import children
 from breakeven_operator.credentials import RECHECK_SECONDS, Credentials
 from breakeven_operator.kinds import COMPONENT_LABEL, DEPLOYMENT, Object, Owner
 from breakeven_operator.problems import Problem
 from breakeven_operator.status import KEPT_TOGGLES, differ_only_in_figures, model_status
+from breakeven_operator.toggling import replicas_of
 from breakeven_operator.worker import Context, Worker, invalid_spec, obstacle
 from breakeven_operator.workloads import Workload, is_ready, url_of
 from breakeven_operator.writer import now
@@ -26,6 +28,7 @@ class ModelWorker(Worker):
         super().__init__(owner, context)
         self._model, _ = _parse(body)
         self._credentials = Credentials(self._writer, context.api)
+        self._starter = BenchmarkStarter(self._writer, context)
         # From here on this worker knows the decision best: the stored status may lag.
         self._caching = self._model.status.caching
         self._toggles = self._model.status.toggles or []
@@ -48,6 +51,11 @@ class ModelWorker(Worker):
         token, spec = self._credentials.token, self._model.spec
         engines = self._pods("engine") if token else []
         routers = filter(is_ready, self._pods("router") if token else [])
+        replicas = measured = None
+        if spec.runtime == "VLLM":
+            workload, _ = self._workloads()
+            replicas = replicas_of(self._model, workload, now())
+            measured = self._starter.source(self._model, workload).measured
         return Fleet(
             name=self.owner.name,
             caching=spec.caching,
@@ -55,6 +63,8 @@ class ModelWorker(Worker):
             routers=list(filter(None, map(url_of, routers))),
             token=token,
             paused=spec.paused,
+            replicas=replicas,
+            measured=measured,
         )
 
     async def report(self, report: Report) -> None:
@@ -75,6 +85,10 @@ class ModelWorker(Worker):
             self._toggles = [*self._toggles, toggle][-KEPT_TOGGLES:]
             self._unannounced.append(toggle)
             self._context.metrics.count_toggle(self.owner)
+        starter = self._starter
+        if (bool(report.shape), report.devices) != (bool(starter.shape), starter.devices):
+            self.wake()
+        starter.shape, starter.devices = report.shape, report.devices
         if (caching, unreachable) != (self._caching, self._unreachable):
             self._caching, self._unreachable = caching, unreachable
             self.wake()
@@ -83,13 +97,18 @@ class ModelWorker(Worker):
         self._model, failure = _parse(body)
         self._follow_fleet()
         failure = failure or await obstacle(self._converge())
+        (engines, routers), tax = self._workloads(), None
+        if self._model.spec.runtime == "VLLM":
+            tax = self._starter.source(self._model, engines).verdict(settled=engines.is_settled)
         status = model_status(
             self._model,
-            *self._workloads(),
+            engines,
+            routers,
             caching=self._caching,
             toggles=self._toggles,
             failure=failure,
             unreachable=self._unreachable,
+            tax=tax,
             now=now(),
         )
         self._context.metrics.observe(self.owner, status)
@@ -97,7 +116,8 @@ class ModelWorker(Worker):
         while self._unannounced:
             toggle = self._unannounced[0]
             reason = "CachingOn" if toggle.enabled else "CachingOff"
-            await self._writer.announce(reason, toggle.message)
+            failed = toggle.reason == "RolledBack"
+            await self._writer.announce(reason, toggle.message, warning=failed)
             del self._unannounced[0]
         return min(due, _OBSTACLE_RECHECK_SECONDS) if failure else due
 
@@ -107,6 +127,8 @@ class ModelWorker(Worker):
         token, installation = self._credentials.token, self._context.installation
         for kind, child in children(self._model, *self._workloads(), token, installation, now()):
             await self._writer.converge(kind, child)
+        if self._model.spec.runtime == "VLLM":
+            await self._starter.converge(self._model, self._workloads()[0])
 
     def _follow_fleet(self) -> None:
         """A new pod takes the current mode at once, and not at the loop's next step."""

@@ -1,38 +1,20 @@
-"""Pod templates for engines, routers and benchmarks. They meet the `restricted` security level."""
+"""Pod templates for Breakeven's own engines and for routers."""
 
-import math
-from dataclasses import dataclass
-from hashlib import sha256
+import json
 
-from breakeven_core.protocol import ENGINE_TOKEN_VARIABLE
-from breakeven_core.resources import GROUP, ServedModel, ServedModelSpec, duration_seconds
-from breakeven_core.workload import PodSettings, Resources
+from breakeven_core.resources import ServedModel, ServedModelSpec
+from breakeven_core.settings import SHARED_CACHE_PASSWORD_VARIABLE, size_bytes
+from breakeven_operator import pod_parts as parts
 from breakeven_operator.kinds import SERVED_MODEL, Object, Owner
-from breakeven_operator.patching import merged
+from breakeven_operator.pod_parts import GPU, PORT, Installation
 
-PORT = 8000
-GPU = "nvidia.com/gpu"
-TOKEN_SECRET, TOKEN_ENTRY = "engine-token", "token"
 KEYS_SECRET = "api-keys"
+ROUTER_REQUESTS = {"cpu": "100m", "memory": "512Mi"}
 
-# A stopping pod serves on for this long, while kube-proxy and the routers learn that it is leaving.
-_LEAVING_SECONDS = 5
-_USER = 65532
-_MODELS, _KEYS = "/models", "/etc/breakeven/api-keys"
+_KEYS, _PINNED = "/etc/breakeven/api-keys", "/etc/breakeven/pinned-prefixes.json"
+_DISK_CACHE = "/cache"
+_LAST_WRITES_SECONDS = 15
 _ENGINE_REQUESTS = {"cpu": "1", "memory": "2Gi"}
-_ROUTER_REQUESTS = {"cpu": "100m", "memory": "512Mi"}
-
-
-@dataclass(frozen=True, slots=True)
-class Installation:
-    """What the operator's flags and surroundings decide for every model."""
-
-    engine_image: str
-    router_image: str
-    namespace: str
-    """Where the operator's own pods run."""
-    monitoring_namespaces: tuple[str, ...] = ()
-    pod_host: str = "0.0.0.0"
 
 
 def keys_secret_name(model: ServedModel) -> str:
@@ -41,207 +23,95 @@ def keys_secret_name(model: ServedModel) -> str:
 
 
 def engine_template(model: ServedModel, token: str, installation: Installation) -> Object:
-    spec = model.spec
-    template = engine_host(spec, installation)
-    template = merged(
-        template, _server(model, "engine", token, installation, spec.engine.as_flags())
+    spec, settings = model.spec, model.spec.engine
+    disk: Object = {}
+    pinned: Object = {}
+    if spec.disk_cache_volume:
+        path, claim = settings.disk_cache_path or _DISK_CACHE, spec.disk_cache_volume.claim_name
+        settings = settings.model_copy(update={"disk_cache_path": path})
+        disk = parts.claimed("engine", "disk-cache", path, claim, read_only=False)
+    # Routers answer to the other names, so that adding one restarts no engine.
+    arguments = ["engine", *_server_flags(spec, model.names[:1], installation)]
+    arguments += settings.as_flags()
+    if spec.pinned_prefixes:
+        text = json.dumps(spec.pinned_prefixes, ensure_ascii=False)
+        pinned = parts.text_file("engine", "pinned-prefixes", _PINNED, text)
+        arguments.append(f"--pinned-prefixes={_PINNED}")
+    template = parts.combined(
+        engine_host(spec, spec.image or installation.engine_image),
+        parts.running("engine", arguments),
+        parts.server(model, "engine", token, started="/readyz"),
+        parts.secret_variable("engine", SHARED_CACHE_PASSWORD_VARIABLE, spec.shared_cache_secret),
+        disk,
+        pinned,
     )
-    labels = Owner.of(SERVED_MODEL, model.metadata).labels("engine")
-    return finished(template, spec, labels)
+    if _stores(spec):
+        template["spec"]["terminationGracePeriodSeconds"] += _LAST_WRITES_SECONDS
+    return parts.finished(template, spec, Owner.of(SERVED_MODEL, model.metadata).labels("engine"))
 
 
 def router_template(model: ServedModel, token: str, installation: Installation) -> Object:
     spec, owner = model.spec, Owner.of(SERVED_MODEL, model.metadata)
     # A path that is on no volume is in the engines' image, and so is the tokenizer.
-    baked_in = spec.model.startswith("/") and not spec.model_volume
+    baked_in = spec.runtime == "Breakeven" and spec.model.startswith("/") and not spec.model_volume
     image = spec.router.image or (baked_in and spec.image) or installation.router_image
-    template = _pod(spec, spec.router, "router", image, _resources(spec.router, _ROUTER_REQUESTS))
-    if _is_preloaded(spec):  # else routers fetch the tokenizer, and are not tied to the volume
-        template = merged(template, _model_volume(spec, "router"))
-    flags = [
+    arguments = [
+        "router",
+        *_server_flags(spec, model.names, installation),
         f"--engine-dns={owner.child_name('engine')}.{owner.namespace}.svc:{PORT}",
         f"--api-keys-dir={_KEYS}",
+        *([f"--max-queued={spec.router.max_queued}"] if spec.router.max_queued else []),
     ]
-    template = merged(template, _server(model, "router", token, installation, flags))
     keys = {"secret": {"secretName": keys_secret_name(model)}}
-    template = merged(template, volume("router", "api-keys", _KEYS, keys, read_only=True))
-    template["spec"]["topologySpreadConstraints"] = [
-        {
-            "maxSkew": 1,
-            "topologyKey": "kubernetes.io/hostname",
-            "whenUnsatisfiable": "ScheduleAnyway",
-            "labelSelector": {"matchLabels": owner.selector("router")},
-            "matchLabelKeys": ["pod-template-hash"],
-        }
-    ]
-    return finished(template, spec.router, owner.labels("router"))
+    spread = {
+        "maxSkew": 1,
+        "topologyKey": "kubernetes.io/hostname",
+        "whenUnsatisfiable": "ScheduleAnyway",
+        "labelSelector": {"matchLabels": owner.selector("router")},
+        "matchLabelKeys": ["pod-template-hash"],
+    }
+    template = parts.combined(
+        parts.pod(spec, spec.router),
+        parts.container(
+            spec, "router", image, parts.resources(spec.router.resources, ROUTER_REQUESTS)
+        ),
+        # Else routers fetch the tokenizer, and are not tied to the volume.
+        parts.model_volume(spec, "router") if parts.is_preloaded(spec) else {},
+        parts.running("router", arguments),
+        # A router is not ready before an engine is, however long that takes.
+        parts.server(model, "router", token, started="/healthz"),
+        parts.volume("router", "api-keys", _KEYS, keys, read_only=True),
+        {"spec": {"topologySpreadConstraints": [spread]}},
+    )
+    return parts.finished(template, spec.router, owner.labels("router"))
 
 
-def engine_host(spec: ServedModelSpec, installation: Installation) -> Object:
-    """A pod with all that an engine needs: image, devices, node and model files."""
-    resources = _resources(spec, _ENGINE_REQUESTS)
+def engine_host(spec: ServedModelSpec, image: str) -> Object:
+    """A pod with all that an engine of either runtime needs: devices, node and model files."""
+    staging = _stores(spec) * (1 << 30 if spec.gpus else 128 << 20)
+    tiers = size_bytes(spec.engine.host_cache_size or "0") + staging
+    resources = parts.resources(spec.resources, _ENGINE_REQUESTS, more_memory=tiers)
+    pod = parts.pod(spec, spec)
     if spec.gpus:
         resources["limits"] = {GPU: str(spec.gpus), **resources.get("limits", {})}
-    template = _pod(spec, spec, "engine", spec.image or installation.engine_image, resources)
-    if spec.gpus:
         toleration = {"key": GPU, "operator": "Exists", "effect": "NoSchedule"}
-        template["spec"].setdefault("tolerations", []).append(toleration)
-    return dict(merged(template, _model_volume(spec, "engine")))
+        pod["spec"].setdefault("tolerations", []).append(toleration)
+    engine = parts.container(spec, "engine", image, resources)
+    return parts.combined(pod, engine, parts.model_volume(spec, "engine"))
 
 
-def finished(template: Object, settings: PodSettings, labels: dict[str, str]) -> Object:
-    """The user's patch has the last word, except on the labels that selectors rely on."""
-    if settings.pod_template:
-        template = merged(template, settings.pod_template.model_dump(exclude_defaults=True))
-    return dict(merged(template, {"metadata": {"labels": labels}}))
+def _stores(spec: ServedModelSpec) -> int:
+    """The tiers outside the pod. The engine stages their reads and writes in host memory."""
+    disk = spec.disk_cache_volume or spec.engine.disk_cache_path
+    return bool(disk) + bool(spec.engine.shared_cache_url)
 
 
-def literal(text: str) -> str:
-    """Kubernetes expands `$(NAME)` in arguments and variables, which could print a secret."""
-    return text.replace("$", "$$")
-
-
-def for_container(name: str, **fields: object) -> Object:
-    return {"spec": {"containers": [{"name": name, **fields}]}}
-
-
-def volume(container: str, name: str, path: str, source: Object, *, read_only: bool) -> Object:
-    mount = {"name": name, "mountPath": path, "readOnly": read_only}
-    patch = for_container(container, volumeMounts=[mount])
-    patch["spec"]["volumes"] = [{"name": name, **source}]
-    return patch
-
-
-def _pod(
-    spec: ServedModelSpec, settings: PodSettings, name: str, image: str, resources: Object
-) -> Object:
-    container = {
-        "name": name,
-        "image": image,
-        "command": ["breakeven"],
-        "env": _environment(spec),
-        "resources": resources,
-        "terminationMessagePolicy": "FallbackToLogsOnError",
-        "securityContext": {
-            "allowPrivilegeEscalation": False,
-            "readOnlyRootFilesystem": True,
-            "capabilities": {"drop": ["ALL"]},
-        },
-    }
-    chosen = {
-        "imagePullSecrets": [secret.model_dump() for secret in spec.image_pull_secrets],
-        "nodeSelector": settings.node_selector,
-        "tolerations": [each.model_dump(exclude_none=True) for each in settings.tolerations],
-    }
-    pod = {
-        "containers": [container],
-        "automountServiceAccountToken": False,
-        "enableServiceLinks": False,
-        "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
-        **{field: value for field, value in chosen.items() if value},
-    }
-    scratch = volume(name, "scratch", "/tmp", {"emptyDir": {}}, read_only=False)
-    return dict(merged({"spec": pod}, scratch))
-
-
-def _environment(spec: ServedModelSpec) -> list[Object]:
-    values = {
-        "HOME": "/tmp",
-        "HF_HOME": "/tmp/huggingface",
-        "TRITON_CACHE_DIR": "/tmp/triton",
-        "HF_ENDPOINT": spec.hub.endpoint,
-        "HF_HUB_OFFLINE": "1" if spec.hub.offline else None,
-    }
-    variables = [{"name": name, "value": literal(value)} for name, value in values.items() if value]
-    if secret := spec.hub.token_secret:
-        return [*variables, _from_secret("HF_TOKEN", secret.name, secret.key)]
-    return list(variables)
-
-
-def _from_secret(variable: str, secret: str, key: str) -> Object:
-    return {"name": variable, "valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}
-
-
-def _resources(settings: PodSettings, default_requests: dict[str, str]) -> Object:
-    given = settings.resources or Resources()
-    defaults = {name: size for name, size in default_requests.items() if name not in given.limits}
-    sections = {"requests": defaults | given.requests, "limits": given.limits}
-    return {
-        section: {name: str(size) for name, size in sizes.items()}
-        for section, sizes in sections.items()
-        if sizes
-    }
-
-
-def _is_preloaded(spec: ServedModelSpec) -> bool:
-    return spec.hub.offline or spec.model.startswith("/")
-
-
-def _model_volume(spec: ServedModelSpec, container: str) -> Object:
-    if not spec.model_volume:
-        return {}
-    read_only = _is_preloaded(spec)
-    claim = {"claimName": spec.model_volume.claim_name, "readOnly": read_only}
-    patch = volume(
-        container, "models", _MODELS, {"persistentVolumeClaim": claim}, read_only=read_only
-    )
-    if not read_only:
-        patch["spec"]["securityContext"] = {
-            "fsGroup": _USER,
-            "fsGroupChangePolicy": "OnRootMismatch",
-        }
-    home = {"name": "HF_HOME", "value": f"{_MODELS}/huggingface"}
-    return dict(merged(patch, for_container(container, env=[home])))
-
-
-def _server(
-    model: ServedModel, command: str, token: str, installation: Installation, flags: list[str]
-) -> Object:
-    """What engines and routers share: their flags, the token, probes and draining."""
-    spec, owner = model.spec, Owner.of(SERVED_MODEL, model.metadata)
-    drain_seconds = math.ceil(duration_seconds(spec.drain_timeout))
-    arguments = [
-        command,
+def _server_flags(spec: ServedModelSpec, names: list[str], installation: Installation) -> list[str]:
+    return [
         f"--model={spec.model}",
         *([f"--revision={spec.revision}"] if spec.revision else []),
         f"--host={installation.pod_host}",
         f"--port={PORT}",
-        f"--drain-seconds={drain_seconds}",
-        # Routers answer to the other names, so that adding one restarts no engine.
-        *(
-            f"--served-model-name={name}"
-            for name in model.names[: None if command == "router" else 1]
-        ),
-        *flags,
+        f"--drain-seconds={parts.drain_seconds(spec)}",
+        *(f"--served-model-name={name}" for name in names),
     ]
-    # A router is not ready before an engine is, however long that takes.
-    started = "/healthz" if command == "router" else "/readyz"
-    patch = for_container(
-        command,
-        args=[literal(argument) for argument in arguments],
-        env=[_from_secret(ENGINE_TOKEN_VARIABLE, owner.child_name(TOKEN_SECRET), TOKEN_ENTRY)],
-        ports=[{"name": "http", "containerPort": PORT}],
-        startupProbe=_probe(started, 2, duration_seconds(spec.startup_timeout)),
-        readinessProbe=_probe("/readyz", 2, 10),
-        livenessProbe=_probe("/healthz", 10, 60),
-        lifecycle={"preStop": {"sleep": {"seconds": _LEAVING_SECONDS}}},
-    )
-    patch["spec"]["terminationGracePeriodSeconds"] = _LEAVING_SECONDS + drain_seconds + 10
-    # Pods read the token once, so a new token must replace them.
-    fingerprint = sha256(f"{owner.name}:{token}".encode()).hexdigest()[:16]
-    annotations = {
-        f"{GROUP}/engine-token": fingerprint,
-        # Else an emptyDir keeps its node from ever being scaled down.
-        "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes": "scratch",
-    }
-    patch["metadata"] = {"annotations": annotations}
-    return patch
-
-
-def _probe(path: str, period: int, patience_seconds: float) -> Object:
-    return {
-        "httpGet": {"path": path, "port": "http"},
-        "periodSeconds": period,
-        "timeoutSeconds": 5,
-        "failureThreshold": max(math.ceil(patience_seconds / period), 1),
-    }

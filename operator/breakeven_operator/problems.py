@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 
 from breakeven_core.errors import BreakevenError
 from breakeven_operator.kinds import Object, condition_of
-from breakeven_operator.workloads import is_leaving
+from breakeven_operator.workloads import age, is_leaving
 
 _MAX_MESSAGE = 1000
 # A pod that was killed and came back looks healthy, but will be killed again.
@@ -41,7 +41,7 @@ def pod_problem(pod: Object, now: datetime) -> Problem | None:
         scheduled
         and status["phase"] == "Pending"
         and all("waiting" in container.get("state", {}) for container in containers)
-        and _age(scheduled.get("lastTransitionTime"), now) > timedelta(minutes=_START_MINUTES)
+        and age(scheduled.get("lastTransitionTime"), now) > timedelta(minutes=_START_MINUTES)
     ):
         return Problem(
             "NotStarted",
@@ -56,14 +56,10 @@ def eviction_problem(pod: Object, now: datetime) -> Problem | None:
     status = pod["status"]
     times = [each.get("lastTransitionTime") for each in status.get("conditions", [])]
     last_change = max(filter(None, [*times, status.get("startTime")]), default=None)
-    if is_leaving(pod) or "reason" not in status or _age(last_change, now) > _KILL_SHOWN_FOR:
+    if is_leaving(pod) or "reason" not in status or age(last_change, now) > _KILL_SHOWN_FOR:
         return None
     cause = status.get("message") or status["reason"]
     return Problem("Evicted", f"pod {pod['metadata']['name']} was ended by its node: {cause}")
-
-
-def _age(time: str | None, now: datetime) -> timedelta:
-    return now - datetime.fromisoformat(time) if time else timedelta()
 
 
 def _container_problem(who: str, container: Object, now: datetime) -> Problem | None:
@@ -77,7 +73,7 @@ def _container_problem(who: str, container: Object, now: datetime) -> Problem | 
     if not ended:
         return None
     if ended.get("reason") == "OOMKilled":
-        if container["ready"] and _age(ended["finishedAt"], now) > _KILL_SHOWN_FOR:
+        if container["ready"] and age(ended["finishedAt"], now) > _KILL_SHOWN_FOR:
             return None
         advice = "raise its memory limit"
         return Problem("OutOfMemory", f"{who} was killed for running out of memory: {advice}")

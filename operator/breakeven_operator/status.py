@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from datetime import datetime
 
+from breakeven_core.mode import on_off
 from breakeven_core.resources import (
     CachingStatus,
     Columns,
@@ -12,7 +13,8 @@ from breakeven_core.resources import (
     Toggle,
 )
 from breakeven_operator.kinds import SERVED_MODEL, Owner
-from breakeven_operator.pods import PORT, keys_secret_name
+from breakeven_operator.pod_parts import PORT
+from breakeven_operator.pods import keys_secret_name
 from breakeven_operator.problems import Problem, eviction_problem, pod_problem
 from breakeven_operator.workloads import Workload, is_leaving, is_ready, url_of
 
@@ -31,6 +33,7 @@ def model_status(
     toggles: list[Toggle],
     failure: Problem | None,
     unreachable: Mapping[str, str],
+    tax: Verdict | None,
     now: datetime,
 ) -> ServedModelStatus:
     """`failure` is what stopped the children from being applied. `unreachable` is by URL."""
@@ -38,10 +41,11 @@ def model_status(
     problem = failure or next(_problems([engines, routers], unreachable, now), None)
     verdicts = {
         "Ready": _readiness(engines, routers, problem),
-        "Progressing": _progress(model, engines, routers, failure),
+        "Progressing": _progress(model, engines, routers, caching, failure),
         "Degraded": (True, problem.reason, problem.message)
         if problem
         else (False, "Healthy", "no pod has a problem"),
+        **({"TaxKnown": tax} if tax else {}),
     }
     # The Service is applied before any Deployment, so with none it may be someone else's.
     endpoint = f"http://{owner.child_name()}.{owner.namespace}.svc:{PORT}/v1"
@@ -120,12 +124,18 @@ def _readiness(engines: Workload, routers: Workload, problem: Problem | None) ->
 
 
 def _progress(
-    model: ServedModel, engines: Workload, routers: Workload, failure: Problem | None
+    model: ServedModel,
+    engines: Workload,
+    routers: Workload,
+    caching: CachingStatus | None,
+    failure: Problem | None,
 ) -> Verdict:
     if failure:
         return False, "Blocked", "the spec cannot be applied; the Degraded condition says why"
     if model.spec.paused:
         return False, "Paused", "spec.paused holds back rollouts and toggles"
+    if caching and caching.restart and caching.restart.phase == "Rolling":
+        return True, "Toggling", f"engines are restarting with caching {on_off(caching.enabled)}"
     # With no engines, routers never get ready, and there is nothing to wait for.
     for workload in (engines, routers) if engines.replicas else (engines,):
         if not workload.is_settled:

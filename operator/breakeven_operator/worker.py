@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 
 import pydantic
 
+from breakeven_core.errors import ConfigError
 from breakeven_operator.api import Api, ApiError
 from breakeven_operator.cache import Cache
 from breakeven_operator.kinds import Object, Owner
 from breakeven_operator.metrics import Metrics
-from breakeven_operator.pods import Installation
+from breakeven_operator.pod_parts import Installation
 from breakeven_operator.problems import Problem
 from breakeven_operator.writer import Writer
 
@@ -33,6 +34,8 @@ class Context:
     metrics: Metrics
     turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(16))
     """Bounds the calls in flight, so that a flood of resources cannot crowd out the lease's."""
+    benchmark_turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Held from seeing that no benchmark runs until the new one is in the cache."""
 
 
 class Worker(ABC):
@@ -84,6 +87,8 @@ async def obstacle(work: Awaitable[None]) -> Problem | None:
         await work
     except Problem as problem:
         return problem
+    except ConfigError as error:
+        return Problem("InvalidSpec", str(error))
     except ApiError as error:
         if not error.is_refusal:
             raise

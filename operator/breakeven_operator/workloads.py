@@ -2,13 +2,15 @@
 
 import re
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from decimal import Decimal
 
 from kubernetes.utils.quantity import parse_quantity
 
 from breakeven_operator.kinds import Object, condition_of
 
+# Long enough for a cluster autoscaler to bring a node.
+ROOM_WAIT = timedelta(minutes=10)
 # The scheduler's words for conflicts that end when a sibling pod leaves.
 _SIBLING_CONFLICTS = ("anti-affinity rules", "free ports")
 
@@ -19,6 +21,24 @@ def is_ready(pod: Object) -> bool:
 
 def is_leaving(pod: Object) -> bool:
     return "deletionTimestamp" in pod["metadata"]
+
+
+def age(time: str | None, now: datetime) -> timedelta:
+    return now - datetime.fromisoformat(time) if time else timedelta()
+
+
+def lacking(pod: Object) -> list[str]:
+    """The resources for want of which the scheduler finds no node."""
+    unscheduled = condition_of(pod, "PodScheduled", "False") or {}
+    return re.findall(r"Insufficient ([\w./-]*\w)", unscheduled.get("message", ""))
+
+
+def request(pod: Object, resource: str) -> Decimal:
+    """Of a pod, or of a template, in which a limit is not yet copied to the request."""
+    sidecars = [each for each in pod["spec"].get("initContainers", []) if "restartPolicy" in each]
+    asked = [each.get("resources", {}) for each in pod["spec"]["containers"] + sidecars]
+    sizes = [each.get("limits", {}) | each.get("requests", {}) for each in asked]
+    return sum((parse_quantity(each.get(resource, 0)) for each in sizes), Decimal())
 
 
 def url_of(pod: Object) -> str | None:
@@ -54,13 +74,15 @@ class Workload:
         return bool(self.progress.get("replicas", 0) > self.progress.get("updatedReplicas", 0))
 
     @property
+    def is_observed(self) -> bool:
+        """Whether `progress` describes the Deployment's current spec."""
+        generation = self.deployment["metadata"]["generation"] if self.deployment else -1
+        return bool(self.progress.get("observedGeneration") == generation)
+
+    @property
     def is_settled(self) -> bool:
         counts = ("replicas", "updatedReplicas", "availableReplicas")
-        return (
-            self.deployment is not None
-            and self.progress.get("observedGeneration") == self.deployment["metadata"]["generation"]
-            and all(self.progress.get(count, 0) == self.replicas for count in counts)
-        )
+        return self.is_observed and all(self.progress.get(n, 0) == self.replicas for n in counts)
 
     @property
     def has_started(self) -> bool:
@@ -92,8 +114,7 @@ class Workload:
             return False
         verdict = unscheduled.get("message", "")
         freed = [True for conflict in _SIBLING_CONFLICTS if conflict in verdict] + [
-            _request(old, resource) >= _request(new, resource)
-            for resource in re.findall(r"Insufficient ([\w./-]*\w)", verdict)
+            request(old, resource) >= request(new, resource) for resource in lacking(new)
         ]
         if self.replicas > 1:
             return any(freed)
@@ -105,8 +126,3 @@ class Workload:
 def _is_draining(pod: Object, now: datetime) -> bool:
     """A pod that is still there after its deadline is on a lost node, and will free nothing."""
     return is_leaving(pod) and datetime.fromisoformat(pod["metadata"]["deletionTimestamp"]) > now
-
-
-def _request(pod: Object, resource: str) -> Decimal:
-    requests = [each["resources"].get("requests", {}) for each in pod["spec"]["containers"]]
-    return sum((parse_quantity(each.get(resource, 0)) for each in requests), Decimal())

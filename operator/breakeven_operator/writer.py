@@ -8,7 +8,7 @@ from hashlib import sha256
 from breakeven_core.settings import Schema
 from breakeven_operator.api import Api, ApiError
 from breakeven_operator.cache import Cache, Key, version_of
-from breakeven_operator.kinds import EVENT, MANAGER, Kind, Object, Owner
+from breakeven_operator.kinds import EVENT, MANAGER, TEMPLATES_ANNOTATION, Kind, Object, Owner
 from breakeven_operator.patching import claim_hand_edits
 from breakeven_operator.problems import Problem
 
@@ -55,6 +55,14 @@ class Writer:
             )
         return live
 
+    async def delete(self, kind: Kind, name: str) -> None:
+        key = Key(kind, self.owner.namespace, name)
+        await self._api.delete(kind.path(key.namespace, name))
+        self._applied.pop(key, None)
+        if known := self._cache.get(*key):
+            self._cache.remove(key, version_of(known))
+        self.log(f"deleted {kind.name} {name}")
+
     async def set_status(self, status: Schema) -> None:
         owner = self.owner
         metadata = {"name": owner.name, "namespace": owner.namespace, "uid": owner.uid}
@@ -90,5 +98,6 @@ class Writer:
 def _essence(body: Object) -> bytes:
     """A digest of the parts that the operator sets."""
     metadata = body["metadata"]
-    parts = [body["spec"], metadata.get("labels"), metadata.get("ownerReferences")]
+    templates = metadata.get("annotations", {}).get(TEMPLATES_ANNOTATION)
+    parts = [body["spec"], metadata.get("labels"), metadata.get("ownerReferences"), templates]
     return sha256(json.dumps(parts, sort_keys=True).encode()).digest()

@@ -97,7 +97,7 @@ class World:
                 keys[:shared] = 2 + 2 * np.arange(shared)
                 request = protocol.ServedRequest(1025, 16, 0, keys.tobytes(), (), "", 0, 0, 0)
                 self.routers[next(self.turn) % len(self.routers)].log.add(request)
-                for engine in filter(lambda e: e.caching and e.toggles_live, self.engines):
+                for engine in filter(lambda engine: engine.caching, self.engines):
                     engine.counters.taxed_seconds += 1
                     engine.counters.cache_seconds += engine.tax
             await self.loop.step()

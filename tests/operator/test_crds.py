@@ -8,6 +8,8 @@ from tests.support.generated_files import generated_files
 from tests.support.kubernetes.cluster import CommandFailed
 from tests.support.kubernetes.tools import ROOT
 
+VLLM = {"runtime": "VLLM"}
+
 
 def test_the_generated_files_are_current():
     for path, text in generated_files():
@@ -32,6 +34,16 @@ def test_the_generated_files_are_current():
         ("llama", {"startupTimeout": "0s"}, "startupTimeout must be above"),
         ("llama", {"tolerations": [{"effect": "NoSchedule"}]}, "needs a key"),
         ("llama", {"router": {"tolerations": [{"operator": "Exists", "value": "a"}]}}, "no value"),
+        ("llama", {"gpus": 2}, "gpus above 1 needs runtime: VLLM"),
+        ("llama", {"vllm": {"args": ["--enforce-eager"]}}, "vllm needs runtime: VLLM"),
+        ("llama", {**VLLM, "pinnedPrefixes": ["Be kind."]}, "pinnedPrefixes needs runtime: Br"),
+        ("llama", {**VLLM, "engine": {"diskCacheSize": "1Gi"}}, "diskCacheSize needs runtime: Br"),
+        ("llama", {**VLLM, "vllm": {"args": ["--api_key=1"]}}, "the router checks the keys"),
+        ("llama", {**VLLM, "model": "/opt/model"}, "a path needs a modelVolume"),
+        ("llama", {"caching": {"tax": 11}}, "spec.caching.tax"),
+        ("llama", {"engine": {"diskCachePath": "/cache"}}, "needs a diskCacheVolume"),
+        ("llama", {"sharedCacheSecret": {"name": "store"}}, "needs engine.sharedCacheUrl"),
+        ("llama", {"pinnedPrefixes": ["x" * 100_001] * 2}, "200,000 bytes in all"),
         ("7b-model", {}, "must start with a letter"),
         ("x" * 57, {}, "at most 56 characters"),
     ],

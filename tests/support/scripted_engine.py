@@ -93,6 +93,7 @@ class ScriptedEngine:
                 web.get("/v1/models", self._models),
                 web.get(protocol.STATE_PATH, self._state),
                 web.put(protocol.CACHING_PATH, self._switch),
+                web.put(protocol.COST_PATH, self._take_cost),
                 web.get(protocol.EVENTS_PATH, self._events),
                 web.post("/v1/completions", self._complete),
                 web.post("/v1/chat/completions", self._complete),
@@ -176,6 +177,10 @@ class ScriptedEngine:
 
     async def _state(self, _):
         return serving.json_response(self.state)
+
+    async def _take_cost(self, request):
+        self.cost = msgspec.json.decode(await request.read(), type=CostModel)
+        return await self._state(request)
 
     async def _switch(self, request):
         self.switch(msgspec.json.decode(await request.read(), type=protocol.CachingSwitch).enabled)

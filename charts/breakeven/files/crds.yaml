@@ -218,31 +218,31 @@ spec:
                     type: array
                 type: object
                 x-kubernetes-validations:
-                - message: 'args cannot hold --host, --port, --uds, --root-path, --https, --ssl-keyfile,
+                - message: 'args may not hold --host, --port, --uds, --root-path, --https, --ssl-keyfile,
                     --ssl-certfile, --ssl-ca-certs, --grpc, --grpc-port: vLLM listens on loopback, behind
                     the adapter'
                   rule: '!has(self.args) || !self.args.exists(a, a.matches(''^--(host|port|uds|root[-_]path|https|ssl[-_]keyfile|ssl[-_]certfile|ssl[-_]ca[-_]certs|grpc|grpc[-_]port)([=.]|$)''))'
-                - message: 'args cannot hold --api-key: the router checks the keys'
+                - message: 'args may not hold --api-key: the router checks the keys'
                   rule: '!has(self.args) || !self.args.exists(a, a.matches(''^--(api[-_]key)([=.]|$)''))'
-                - message: 'args cannot hold --enable-prefix-caching, --no-enable-prefix-caching: spec.caching.mode
+                - message: 'args may not hold --enable-prefix-caching, --no-enable-prefix-caching: spec.caching.mode
                     sets it'
                   rule: '!has(self.args) || !self.args.exists(a, a.matches(''^--(enable[-_]prefix[-_]caching|no[-_]enable[-_]prefix[-_]caching)([=.]|$)''))'
-                - message: 'args cannot hold --model, --revision, --served-model-name: spec.model, spec.revision
+                - message: 'args may not hold --model, --revision, --served-model-name: spec.model, spec.revision
                     and spec.servedNames set it'
                   rule: '!has(self.args) || !self.args.exists(a, a.matches(''^--(model|revision|served[-_]model[-_]name)([=.]|$)''))'
-                - message: 'args cannot hold --shutdown-timeout: spec.drainTimeout sets it'
+                - message: 'args may not hold --shutdown-timeout: spec.drainTimeout sets it'
                   rule: '!has(self.args) || !self.args.exists(a, a.matches(''^--(shutdown[-_]timeout)([=.]|$)''))'
-                - message: 'args cannot hold --kv-events-config, --disable-log-stats, --no-enable-prompt-tokens-details:
+                - message: 'args may not hold --kv-events-config, --disable-log-stats, --no-enable-prompt-tokens-details:
                     the adapter needs vLLM''s events, metrics and usage'
                   rule: '!has(self.args) || !self.args.exists(a, a.matches(''^--(kv[-_]events[-_]config|disable[-_]log[-_]stats|no[-_]enable[-_]prompt[-_]tokens[-_]details)([=.]|$)''))'
-                - message: 'args cannot hold --trust-remote-code: it runs code from the model''s repository'
+                - message: 'args may not hold --trust-remote-code: it runs code from the model''s repository'
                   rule: '!has(self.args) || !self.args.exists(a, a.matches(''^--(trust[-_]remote[-_]code)([=.]|$)''))'
-                - message: 'args cannot hold --config: a file''s arguments cannot be checked; list them
+                - message: 'args may not hold --config: a file''s arguments cannot be checked; list them
                     here'
                   rule: '!has(self.args) || !self.args.exists(a, a.matches(''^--(config)([=.]|$)''))'
-                - message: 'args cannot hold --help, --headless: vLLM would not serve'
+                - message: 'args may not hold --help, --headless: vLLM would not serve'
                   rule: '!has(self.args) || !self.args.exists(a, a.matches(''^--(help|headless)([=.]|$)''))'
-                - message: 'args cannot hold --nnodes, --node-rank, --master-addr, --data-parallel-rank,
+                - message: 'args may not hold --nnodes, --node-rank, --master-addr, --data-parallel-rank,
                     --data-parallel-start-rank, --data-parallel-address, --data-parallel-hybrid-lb, --data-parallel-external-lb,
                     --data-parallel-multi-port-external-lb: a replica is one pod, with all of its ranks'
                   rule: '!has(self.args) || !self.args.exists(a, a.matches(''^--(nnodes|node[-_]rank|master[-_]addr|data[-_]parallel[-_]rank|data[-_]parallel[-_]start[-_]rank|data[-_]parallel[-_]address|data[-_]parallel[-_]hybrid[-_]lb|data[-_]parallel[-_]external[-_]lb|data[-_]parallel[-_]multi[-_]port[-_]external[-_]lb)([=.]|$)''))'
@@ -653,6 +653,9 @@ spec:
               rule: self.runtime == 'Breakeven' || !has(self.sharedCacheSecret)
             - message: 'gpus above 1 needs runtime: VLLM, since Breakeven''s engine runs on one GPU'
               rule: self.runtime == 'VLLM' || self.gpus <= 1
+            - message: 'with runtime: VLLM a path needs a modelVolume: routers cannot read vLLM''s image'
+              rule: self.runtime != 'VLLM' || !self.model.startsWith('/') || has(self.modelVolume) ||
+                has(self.podTemplate)
             - message: engine.diskCachePath needs a diskCacheVolume, or a volume from podTemplate
               rule: '!has(self.engine.diskCachePath) || has(self.diskCacheVolume) || has(self.podTemplate)'
             - message: sharedCacheSecret needs engine.sharedCacheUrl
@@ -1228,6 +1231,10 @@ spec:
                 - message
                 - results
                 type: object
+              setup:
+                type: string
+                description: A digest of the model, image and arguments. vLLM models with the same take
+                  this tax.
               conditions:
                 description: '`Complete` and `Failed`, as for a Job.'
                 items:

@@ -18,7 +18,7 @@ metadata:
   labels: {{- include "breakeven.labels" $ | nindent 4 }}
 rules:
   - apiGroups: [breakeven.dev]
-    resources: [servedmodels, cachebenchmarks]
+    resources: [servedmodels]
     verbs: [list, watch]
   - apiGroups: [breakeven.dev]
     resources: [servedmodels/status, cachebenchmarks/status]
@@ -27,7 +27,7 @@ rules:
   - apiGroups: [breakeven.dev]
     resources: [servedmodels/finalizers, cachebenchmarks/finalizers]
     verbs: [update]
-  {{- $children := dict "" "services" "apps" "deployments" "batch" "jobs" "networking.k8s.io" "networkpolicies" "policy" "poddisruptionbudgets" }}
+  {{- $children := dict "breakeven.dev" "cachebenchmarks" "" "services" "apps" "deployments" "batch" "jobs" "networking.k8s.io" "networkpolicies" "policy" "poddisruptionbudgets" }}
   {{- range $group, $resource := $children }}
   - apiGroups: [{{ quote $group }}]
     resources: [{{ $resource }}]
