@@ -1,8 +1,5 @@
 """Hybrid models hit under real chat templates, which drop the reasoning of earlier turns."""
 
-import subprocess
-import sys
-
 import pytest
 from tokenizers import Tokenizer
 
@@ -11,15 +8,6 @@ from tests.engine.driver import Driver
 from tests.support.tokenizer import save_tokenizer
 
 SYSTEM = {"role": "system", "content": "You are a patient teacher of geography. " * 4}
-
-
-@pytest.fixture(scope="module")
-def templates(tmp_path_factory):
-    """trl ships them as data. Its own dependencies are large, and not needed for that."""
-    folder = tmp_path_factory.mktemp("trl")
-    install = ["pip", "install", "--quiet", "--no-deps", "--no-compile", f"--target={folder}"]
-    subprocess.run([sys.executable, "-m", *install, "trl==1.21.0"], check=True)
-    return folder / "trl" / "chat_templates"
 
 
 def whole_blocks_in_common(one, other):

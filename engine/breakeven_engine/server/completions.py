@@ -68,6 +68,7 @@ class Completions:
         self._vocabulary = Vocabulary(prompter.tokenizer)
         self._dialect = dialect_of(prompter.chat_template, prompter.knows_tools)
         self._admission = Admission()
+        metrics.open_requests.set_function(lambda: self._admission.replies)
         self._vetting = Vetting()
         self._ids = itertools.count()
         self.end_tokens = worker.ready.stop_tokens

@@ -47,6 +47,7 @@ class MessageReader:
         self._expected, self._dialect = expected, expected.dialect
         self._parts = Parts()
         self._held = ""
+        self._gap = ""
         self._searched = 0
         self._after_mark = expected.thinking
         self._state: Callable[[bool], bool] = self._reasoning if expected.thinking else self._start
@@ -96,7 +97,7 @@ class MessageReader:
             if self._accept(self._held[:end], self._held[self._searched :]):
                 return True
         if last and not self._accept(self._held, ""):
-            self._parts.content.append(self._dialect.opener + self._held)
+            self._parts.content.append(self._gap + self._dialect.opener + self._held)
             return False
         return last
 
@@ -119,6 +120,7 @@ class MessageReader:
         before, found, after = text.partition(mark) if mark else (text, "", "")
         if found:
             passed, self._held = before.rstrip(), after
+            self._gap = before[len(passed) :]
         else:
             passed = text[: open_from(text, mark)].rstrip() if mark and not last else text
             self._held = text[len(passed) :]

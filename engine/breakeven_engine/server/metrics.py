@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, Histogram
+from prometheus_client import CollectorRegistry, Gauge, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -36,6 +36,11 @@ class Metrics(Collector):
         self._worker = worker
         self.registry = CollectorRegistry()
         self.registry.register(self)
+        self.open_requests = Gauge(
+            f"{_PREFIX}open_requests",
+            "Requests that the server holds, counted once for each of their replies.",
+            registry=self.registry,
+        )
         self.first_token = Histogram(
             f"{_PREFIX}time_to_first_token_seconds",
             "From a request's arrival to its first token.",

@@ -1,0 +1,1 @@
+"""Serving under random faults, with every answer checked against an engine that caches nothing."""
