@@ -11,12 +11,13 @@ from breakeven_core.errors import ConfigError
 if TYPE_CHECKING:
     from breakeven_core.resources import ServedModelSpec
 
-# Every socket between vLLM's own processes stays on loopback, as its API does.
+# The sockets between vLLM's own processes stay on loopback, as its API does. It has no key.
 ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "VLLM_SERVER_DEV_MODE": "0",
+    "VLLM_API_KEY": "",
     "VLLM_NO_USAGE_STATS": "1",
 }
 
@@ -85,6 +86,7 @@ def server_arguments(
         spec.model,
         *spec.engine.as_flags(),
         *_tensor_flag(spec),
+        "--disable-access-log-for-endpoints=/health,/metrics",  # the adapter asks every second
         *_extra(spec),
         *_revision(spec),
         "--served-model-name",

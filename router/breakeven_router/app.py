@@ -12,7 +12,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 
 from breakeven_core import serving
 from breakeven_core.errors import ConfigError, RequestError
-from breakeven_core.protocol import ENGINE_TOKEN_VARIABLE, TRAFFIC_PATH
+from breakeven_core.protocol import ENGINE_TOKEN_VARIABLE, PASSED_PATHS, TRAFFIC_PATH
 from breakeven_router.keys import ApiKeys
 from breakeven_router.metrics import AllRoutes
 from breakeven_router.proxy import Exchange
@@ -40,6 +40,7 @@ def create_app(
         [
             web.post("/v1/chat/completions", router.complete),
             web.post("/v1/completions", router.complete),
+            *(web.post(path, router.complete) for path in PASSED_PATHS),
             web.get("/v1/models", router.models),
             web.get("/healthz", router.health),
             web.get("/readyz", router.readiness),
@@ -99,7 +100,7 @@ class _Router:
 
     async def models(self, request: web.Request) -> web.Response:
         self._keys.tenant(request)
-        return serving.models_response(self._by_name, self._created)
+        return serving.models_response(self._names(), self._created)
 
     async def health(self, _: web.Request) -> web.Response:
         return web.Response(text="ok\n")
@@ -137,9 +138,20 @@ class _Router:
     def _route_for(self, model: object) -> Route:
         if isinstance(model, str) and model in self._by_name:
             return self._by_name[model]
+        if isinstance(model, str) and (route := self._names().get(model)):
+            return route
         if model is None and len(self._routes) == 1:
             return self._routes[0]
         if model is None:
             names = ", ".join(self._by_name)
             raise RequestError(f"model is missing; choose from: {names}", param="model")
-        raise serving.unknown_model(model, self._by_name)
+        raise serving.unknown_model(model, self._names())
+
+    def _names(self) -> dict[str, Route]:
+        """With those of the LoRAs that the engines have loaded."""
+        names = dict(self._by_name)
+        for route in self._routes:
+            for link in route.links.values():
+                for name in state.lora_names if (state := link.replica.index.state) else ():
+                    names.setdefault(name, route)
+        return names

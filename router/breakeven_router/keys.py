@@ -40,6 +40,11 @@ class Tenant:
         return hmac.digest(self.key, cache_salt.encode(), "sha256").hex()
 
 
+def lora_salt(name: str, salt: str) -> str:
+    """A LoRA changes every block's KV, so each has a chain of hashes of its own."""
+    return sha256(sha256(name.encode()).digest() + salt.encode()).hexdigest()
+
+
 class ApiKeys:
     """One `key`, and a `folder` with a file for each tenant and a key on each of its lines."""
 
@@ -61,9 +66,11 @@ class ApiKeys:
     def tenant(self, request: web.Request) -> Tenant:
         if not self.required:
             return Tenant()
-        # Looking up the digest, and not the key, takes a time that says nothing of any key.
-        if tenant := self._tenants.get(sha256(bearer_token(request)).digest()):
-            return tenant
+        anthropic_key = request.headers.get("x-api-key", "").strip()
+        for key in (bearer_token(request), anthropic_key.encode(errors="surrogateescape")):
+            # Looking up the digest, and not the key, takes a time that says nothing of any key.
+            if tenant := self._tenants.get(sha256(key).digest()):
+                return tenant
         raise RequestError(
             "the API key is missing or wrong: send it as 'Authorization: Bearer KEY'",
             status=401,

@@ -10,14 +10,21 @@ from aiohttp import web
 from breakeven_core.errors import RequestError
 from breakeven_core.fleet import Booking
 from breakeven_core.hashing import as_tokens
-from breakeven_core.prompts import Body
-from breakeven_core.protocol import ENGINE_HEADER, HANDOFF_HEADER, Receipt, ServedRequest
-from breakeven_router.keys import Tenant
+from breakeven_core.prompts import Body, Prompt
+from breakeven_core.protocol import (
+    ENGINE_HEADER,
+    HANDOFF_HEADER,
+    PASSED_PATHS,
+    Receipt,
+    ServedRequest,
+)
+from breakeven_router.keys import Tenant, lora_salt
 from breakeven_router.link import EngineLink
 from breakeven_router.relay import EngineFailure, Relay
 from breakeven_router.request_log import REQUEST_ID_HEADER, LogLine, request_id
 from breakeven_router.route import Route
 from breakeven_router.tokenizing import HashedPrompt, hash_request
+from breakeven_router.vllm_prompts import as_completion
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +45,8 @@ class Exchange:
         self._id = request_id(request)
         self._line = LogLine(self._id, route.names[0])
         self._failed: set[EngineLink] = set()
+        self._lora: str | None = None
+        self._rendered_for_vllm = False
 
     async def serve(self, data: bytes, body: Body, tenant: Tenant) -> web.StreamResponse:
         metrics, backlog, status = self._route.metrics, self._route.backlog, 500
@@ -62,19 +71,48 @@ class Exchange:
             self._line.write(status, time.monotonic() - self._arrived)
 
     async def _hash(self, body: Body, tenant: Tenant, body_bytes: int) -> HashedPrompt:
-        salt = tenant.salt(body.get("cache_salt"))
-        links = await self._route.ready_links(self._arrived + self._route.wait_seconds)
-        prompt = await hash_request(
-            self._route.prompter,
-            body,
-            chat=self._request.path == "/v1/chat/completions",
-            salt=salt,
-            body_bytes=body_bytes,
-            engines=[link.replica.state for link in links],
-        )
+        route, path, salt = self._route, self._request.path, tenant.salt(body.get("cache_salt"))
+        if (model := body.get("model")) and model not in route.names:
+            self._lora, salt = model, lora_salt(model, salt)
+        links = await self._able_links(self._arrived + route.wait_seconds)
+        engines = [link.replica.state for link in links]
+        rendered: Body | None = body
+        if all(engine.is_vllm for engine in engines):
+            self._rendered_for_vllm = True
+            rendered = as_completion(path, body, knows_tools=route.prompter.knows_tools)
+        prompt = HashedPrompt({}, Prompt(as_tokens()), salt)
+        if rendered is not None:
+            chat = path != "/v1/completions"
+            prompt = await hash_request(
+                route.prompter,
+                rendered,
+                chat=chat,
+                salt=salt,
+                body_bytes=body_bytes,
+                engines=engines,
+            )
         if not prompt.tokens:
-            self._route.metrics.unhashed.inc()
+            route.metrics.unhashed.inc()
         return prompt
+
+    async def _able_links(self, deadline: float) -> list[EngineLink]:
+        """During a rollout, only some engines may serve this path or this LoRA."""
+        route, path = self._route, self._request.path
+        links = await route.ready_links(deadline, self._failed)
+        if self._lora:
+            links = [link for link in links if self._lora in link.replica.state.lora_names]
+            if not links:
+                raise RequestError(f"no ready engine has loaded {self._lora!r}", status=503)
+        if path in PASSED_PATHS:
+            links = [link for link in links if link.replica.state.is_vllm]
+            if not links:
+                raise RequestError(
+                    f"{path} needs runtime: VLLM. Model {route.names[0]!r} runs on Breakeven's "
+                    "engine, which serves /v1/chat/completions and /v1/completions",
+                    status=404,
+                    code="unsupported_path",
+                )
+        return links
 
     async def _forward(self, data: bytes, prompt: HashedPrompt) -> web.StreamResponse:
         route, failed = self._route, self._failed
@@ -83,7 +121,9 @@ class Exchange:
         deadline = time.monotonic() + route.wait_seconds
         while True:
             with route.backlog.holding(len(data)):
-                links = await route.ready_links(deadline, failed)
+                links = await self._able_links(deadline)
+            if self._rendered_for_vllm and not all(each.replica.state.is_vllm for each in links):
+                prompt = HashedPrompt({}, Prompt(as_tokens()), prompt.salt)  # ours would run them
             link, booking = route.book(prompt.job(), links)
             self._line.engine, self._line.predicted_tokens = link.url, booking.predicted_tokens
             relay = self._relay(link, booking, prompt)
@@ -135,17 +175,21 @@ class Exchange:
         link.trust()
         for other in self._failed:  # only now is it clear that the request was not at fault
             other.shun()
-        if not prompt.tokens:  # it says nothing about hits, so it must not count as a miss
+        if not (prompt.tokens and receipt.prompt_tokens):  # it must not count as a miss
             return
+        choices = prompt.choices
+        if receipt.prompt:
+            prompt = HashedPrompt(prompt.body, Prompt(as_tokens(receipt.prompt)), prompt.salt)
         output = as_tokens(receipt.output)
+        output_tokens = receipt.output_tokens or len(output)
         keys = prompt.keys_with_reply(booking.layout, output)
-        route.fleet.finish(booking, keys, len(output))
+        route.fleet.finish(booking, keys, output_tokens)
         if receipt.cached_tokens < booking.confirmed_tokens:
             link.doubt()
         seconds = time.monotonic() - self._arrived
         served = ServedRequest(
-            prompt_tokens=receipt.prompt_tokens,
-            output_tokens=len(output),
+            prompt_tokens=len(prompt.tokens),  # of the keys, should vLLM have made others
+            output_tokens=output_tokens,
             cached_tokens=receipt.cached_tokens,
             keys=keys.tobytes(),
             resume_points=prompt.resume_points,
@@ -154,6 +198,7 @@ class Exchange:
             first_token_seconds=first_token_at - self._arrived,
             seconds=seconds,
             caching=link.replica.state.caching,
+            choices=choices,
         )
         self._line.served = served
         route.study.add(served, prompt.body, prompt.salt, link.replica.state, len(route.links))

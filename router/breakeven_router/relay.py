@@ -91,7 +91,8 @@ class Relay:
     async def end_with(self, error: RequestError) -> web.StreamResponse:
         """OpenAI clients raise on an `error` event. A stream that just stopped would look whole."""
         assert self.stream
-        await self.stream.write(server_sent_event(error.as_openai()))
+        name = b"event: error\n" if self._request.path == "/v1/messages" else b""  # Anthropic's
+        await self.stream.write(name + server_sent_event(error.as_openai()))
         return self.stream
 
     async def _answer(self, upstream: aiohttp.ClientResponse) -> web.StreamResponse:

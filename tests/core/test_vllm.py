@@ -18,7 +18,8 @@ def arguments(spec, names=("m",), caching=True):
 
 def test_vllm_stays_on_loopback_and_our_flags_come_last():
     given = arguments(spec("-q", "awq", revision="v1", engine={"maxModelLen": 99}), caching=False)
-    assert given[:5] == ["org/m", "--max-model-len=99", "-q", "awq", "--revision=v1"]
+    assert given[:2] == ["org/m", "--max-model-len=99"]
+    assert given[3:6] == ["-q", "awq", "--revision=v1"]
     assert {"--host=127.0.0.1", "--shutdown-timeout=1", "--no-enable-prefix-caching"} <= {*given}
     (events,) = (flag.partition("=")[2] for flag in given if flag.startswith("--kv-events"))
     assert json.loads(events)["endpoint"] == "tcp://127.0.0.1:5557"
@@ -53,7 +54,7 @@ def test_a_flag_that_would_get_round_the_adapter_is_refused_in_every_spelling(ar
 def test_flags_that_only_look_like_ours_are_passed_on():
     extra = ["--config-format=hf", "--model-impl", "vllm", "--max-logprobs", "-1", "-O3"]
     extra += ["-cc.mode=0", "--trust-request-chat-template", '--hf-overrides={"a": 1.5}']
-    assert arguments(spec(*extra))[1 : len(extra) + 1] == extra
+    assert arguments(spec(*extra))[2 : len(extra) + 2] == extra
 
 
 @pytest.mark.parametrize(
