@@ -35,7 +35,9 @@ def test_a_completion_takes_text_or_ids_bare_or_in_a_list(prompter, prompt):
     assert list(prompter.completion({"prompt": prompt}).tokens) == [104, 105]
 
 
-@pytest.mark.parametrize("prompt", [None, 7, ["a", "b"], [-1], [1 << 32], [1.5], [True], [[1], [2]]])
+@pytest.mark.parametrize(
+    "prompt", [None, 7, ["a", "b"], [-1], [1 << 32], [1.5], [True], [[1], [2]]]
+)
 def test_any_other_prompt_is_refused(prompter, prompt):
     with pytest.raises(RequestError, match="prompt must be"):
         prompter.completion({"prompt": prompt})
@@ -129,3 +131,44 @@ def test_a_conversation_sent_as_plain_text_has_the_ids_of_the_whole(prompter, tm
         tokens = prompter.completion({"prompt": text}, salt="").tokens
         assert list(tokens) == tokenizer.encode(text).ids
     assert bool(prompter._segments._known) == added.endswith("$A")
+
+
+def test_a_text_of_far_more_characters_than_any_real_one_is_refused_untokenized(prompter):
+    with pytest.raises(RequestError, match="or 451072 characters"):
+        prompter.completion({"prompt": "<|im_start|>" * 40_000}, max_tokens=20_000)
+
+
+def rendered(prompter, folder, template, **body):
+    other = Prompter(save_tokenizer(prompter.tokenizer, folder, template))
+    return text_of(other, other.chat({"messages": chat("hi"), **body}).tokens)
+
+
+@pytest.mark.parametrize(
+    ("template", "body", "text"),
+    [
+        ("{{ day }}", {"chat_template_kwargs": {"day": "Monday"}}, "Monday"),
+        ("{{ reasoning_effort }}", {"reasoning_effort": "low"}, "low"),
+        ("{{ enable_thinking }}", {"reasoning_effort": "none"}, "False"),
+        ("{{ tools is none }}", {"tools": []}, "True"),
+        ("{{ messages[0].role }}", {"messages": [{"role": "developer"}]}, "system"),
+        ("{{ messages[0].role == 'ipython' }}", {"messages": [{"role": "ipython"}]}, "True"),
+    ],
+)
+def test_a_request_reaches_the_template_in_the_terms_that_it_knows(
+    prompter, tmp_path, template, body, text
+):
+    assert rendered(prompter, tmp_path, template, **body) == text
+
+
+def test_a_template_that_knows_no_tools_gets_them_and_their_calls_as_text(prompter, tmp_path):
+    call = {"function": {"arguments": '{"n":1}', "name": "f"}}
+    messages = [*chat("hi"), {"role": "assistant", "tool_calls": [call]}]
+    messages += [{"role": "tool", "content": "one"}, {"role": "tool", "content": "two"}]
+    template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    tools = [{"function": {"name": "f"}}]
+    text = rendered(prompter, tmp_path, template, messages=messages, tools=tools)
+    assert text.startswith('[system]You can call these functions:\n{"name": "f"}\n')
+    assert text.endswith(
+        '[user]hi[assistant]<tool_call>\n{"name": "f", "arguments": {"n": 1}}\n</tool_call>'
+        "[user]<tool_response>\none\n</tool_response>\n<tool_response>\ntwo\n</tool_response>"
+    )
