@@ -15,6 +15,7 @@ import pytest
 
 from breakeven_core.protocol import ENGINE_HEADER
 from tests.support.models import tiny_model
+from tests.support.up import until
 
 SYSTEM = {"role": "system", "content": "You answer questions about the weather. " * 8}
 SHORT = {"model": "tiny", "max_tokens": 8, "temperature": 0}
@@ -88,3 +89,32 @@ def test_conversations_hit_as_predicted_and_outlive_an_engine(family, tmp_path):
             assert next(texts) == whole
             engines[reply.headers[ENGINE_HEADER]].terminate()
             assert set(texts) == {whole}
+
+
+@pytest.mark.parametrize(("family", "tier"), [("llama", "disk"), ("nemotron_h", "host")])
+def test_a_hit_in_a_tier_is_predicted(family, tier, tmp_path):
+    folder = tiny_model(family, tmp_path / "model")
+    setting = "--host-cache-size=64Mi" if tier == "host" else f"--disk-cache-path={tmp_path}/cache"
+    with contextlib.ExitStack() as stack:
+        flags = ("--threads=1", "--kv-cache-tokens=1400", setting)
+        engine = url_of(launch(stack, "engine", folder, *flags))
+        flags = ("--served-model-name=tiny", f"--engine={engine}")
+        router = url_of(launch(stack, "router", folder, *flags))
+        until(lambda: httpx.get(f"{router}/readyz", timeout=60).is_success)
+
+        def hit(token):
+            body, key = {"prompt": [token] * 801, **SHORT}, {"Authorization": "Bearer client"}
+            reply = httpx.post(f"{router}/v1/completions", json=body, headers=key, timeout=60)
+            return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+        def of_tier(counter):
+            text = httpx.get(f"{engine}/metrics", timeout=60).text
+            return float(re.search(rf'tier_{counter}_total{{tier="{tier}"}} (\S+)', text)[1])
+
+        assert hit(10) == 0
+        until(lambda: tier == "host" or of_tier("written_blocks") >= 50)
+        assert hit(11) == 0
+        time.sleep(2.5)  # for two events, after which no prediction rests on a promise
+        assert hit(10) == 800
+        assert metric(router, r"predicted_cached_tokens_total\S+") == 800
+        assert of_tier("hit_tokens") > 0
