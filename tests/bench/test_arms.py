@@ -109,7 +109,7 @@ def test_the_largest_summary_fits_a_pods_termination_message():
 @pytest.mark.parametrize("checkpoint_blocks", [0, 8])
 @pytest.mark.parametrize("shapes", [[Shape(256, 2, 128)], [Shape(256, 2, 128), Shape(64, 1, 32)]])
 async def test_only_arm_c_hits_and_every_arm_does_the_same_work(shapes, checkpoint_blocks):
-    settings = BenchSettings(rounds=3)
+    settings = BenchSettings(rounds=3, concurrency=[4])
     async with (
         ScriptedEngine(caching=False) as off,
         ScriptedEngine(checkpoint_blocks=checkpoint_blocks) as on,
@@ -117,7 +117,7 @@ async def test_only_arm_c_hits_and_every_arm_does_the_same_work(shapes, checkpoi
         Client(on.url, "m") as on_client,
     ):
         pair = ServerPair(off_client, on_client)
-        rounds = await run_rounds(pair, Workload(shapes), settings, 4, lambda _: None)
+        rounds = (await run_rounds(pair, Workload(shapes), settings, lambda *_: None))[4]
     for runs in rounds:
         assert len({(r.summary.prompt_tokens, r.summary.output_tokens) for r in runs.values()}) == 1
     arms = find({4: rounds}, None, model="m", settings=settings).details[0].arms

@@ -3,9 +3,11 @@
 import contextlib
 import os
 import re
+import shlex
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import httpx
 import psutil
@@ -50,13 +52,13 @@ def alive(processes):
 
 
 class Up:
-    def __init__(self, file, key=None):
+    def __init__(self, file, key=None, environment=()):
         self._log = file.with_suffix(".log")
         with self._log.open("w") as log:
             self.process = psutil.Popen(
                 [*BREAKEVEN, "up", "-f", file, "--port", "0"],
                 stderr=log,
-                env=os.environ | ({"BREAKEVEN_API_KEY": key} if key else {}),
+                env=os.environ | dict(environment) | ({"BREAKEVEN_API_KEY": key} if key else {}),
                 start_new_session=True,
             )
         self.client = httpx.Client(
@@ -90,3 +92,13 @@ class Up:
     def engines(self, name):
         flag = f"--served-model-name={name}"
         return [child for child in alive(self.process.children()) if flag in child.cmdline()]
+
+
+def fake_vllm(folder, **settings):
+    """The environment in which `vllm` is the stand-in, with these `FAKE_VLLM_` settings."""
+    script = folder / "vllm"
+    source = Path(__file__).with_name("fake_vllm.py")
+    script.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-P", str(source)])} "$@"\n')
+    script.chmod(0o755)
+    variables = {f"FAKE_VLLM_{name.upper()}": str(value) for name, value in settings.items()}
+    return {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}", **variables}

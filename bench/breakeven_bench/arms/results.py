@@ -197,10 +197,11 @@ def _facts(state: EngineState) -> EngineFacts:
     layout = state.layout
     hybrid = layout.checkpoint_blocks > 0
     state_size = f"checkpoints of {layout.checkpoint_blocks} blocks each"
+    graphs = f"{state.cuda_graphs} whole-step graphs" if state.cuda_graphs else "none"
     return EngineFacts(
         usable_cache_tokens=(layout.capacity_blocks - layout.checkpoint_blocks) * layout.block_size,
         attention_block_tokens=layout.block_size,
         state_block_tokens=layout.block_size if hybrid else None,
         state_cache_mode=state_size if hybrid else "none",
-        cuda_graph_mode=f"{state.cuda_graphs} whole-step graphs" if state.cuda_graphs else "none",
+        cuda_graph_mode="vLLM's own" if state.is_vllm else graphs,
     )

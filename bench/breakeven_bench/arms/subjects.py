@@ -1,5 +1,7 @@
-"""What is benchmarked: one engine that toggles live, or a pair of any OpenAI-compatible servers."""
+"""What is benchmarked: an engine that toggles live, one that restarts, or a pair of servers."""
 
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from typing import Protocol
 
 import httpx
@@ -11,6 +13,9 @@ from breakeven_core.protocol import CACHING_PATH, CachingSwitch, EngineState
 
 
 class Subject(Protocol):
+    restarts: bool
+    """Whether a change of mode starts a new process, which is slow and leaves it cold."""
+
     async def client(self, *, caching: bool) -> Client:
         """A server in that mode. If it caches, its cache is full."""
 
@@ -20,6 +25,8 @@ class Subject(Protocol):
 
 class LiveEngine:
     """Every arm runs in the same process, so no difference between processes passes for a tax."""
+
+    restarts = False
 
     def __init__(self, url: str, client: Client, admin: httpx.AsyncClient) -> None:
         self._url, self._client, self._admin = url, client, admin
@@ -44,8 +51,42 @@ class LiveEngine:
             raise LoadError(f"the engine did not switch its caching: {error!r}") from None
 
 
+class RestartedEngine:
+    """One process at a time, so it needs only one replica's GPUs.
+
+    Each round has new processes, so what differs between them is noise and not a tax.
+    """
+
+    restarts = True
+
+    def __init__(
+        self, start: Callable[[bool], AbstractAsyncContextManager[tuple[Client, EngineState]]]
+    ) -> None:
+        self._start, self._stack = start, AsyncExitStack()
+        self._running: tuple[Client, EngineState] | None = None
+        self._described: EngineState | None = None
+
+    async def client(self, *, caching: bool) -> Client:
+        if not self._running or self._running[1].caching != caching:
+            await self.aclose()
+            self._running = await self._stack.enter_async_context(self._start(caching))
+            if caching or not self._described:
+                self._described = self._running[1]
+        return self._running[0]
+
+    async def state(self) -> EngineState | None:
+        """As it started, with caching on if it has run so. Its counters are of no use."""
+        return self._described
+
+    async def aclose(self) -> None:
+        self._running = None
+        await self._stack.aclose()
+
+
 class ServerPair:
     """Two servers that differ only in caching. The caller fills the cache."""
+
+    restarts = False
 
     def __init__(self, off: Client, on: Client) -> None:
         self._off, self._on = off, on

@@ -1,34 +1,31 @@
 """`breakeven bench`."""
 
-import asyncio
 import contextlib
 import json
 import logging
 import os
-import secrets
-from collections.abc import AsyncIterator
-from functools import partial
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import Annotated
 
-import httpx
+import msgspec
 import uvloop
 from typer import Option
 
+from breakeven_bench.arms.prices import measure_cost
 from breakeven_bench.arms.report import as_report
 from breakeven_bench.arms.results import Findings, find
 from breakeven_bench.arms.rounds import run_rounds
-from breakeven_bench.arms.subjects import LiveEngine, ServerPair, Subject
+from breakeven_bench.arms.subjects import ServerPair, Subject
 from breakeven_bench.arms.workload import Workload, synthetic_shape, traced_shapes
 from breakeven_bench.client import Client
-from breakeven_bench.load import TOKEN_IDS, LoadError, at_concurrency, summarize
+from breakeven_bench.load import TOKEN_IDS, at_concurrency, summarize
 from breakeven_bench.report import check_writable, print_report, write_html
 from breakeven_bench.traces import Trace
 from breakeven_cli.flags import settings_flags
-from breakeven_cli.local.process import EngineProcess
-from breakeven_cli.local.shares import share_machine
+from breakeven_cli.local.subject import FILL_STREAMS, local_subject
 from breakeven_core.benchmark import BenchSettings
-from breakeven_core.errors import ConfigError, ModelError
+from breakeven_core.errors import ConfigError
 from breakeven_core.hub import model_folder
 from breakeven_core.manifest import read_models
 from breakeven_core.prompts import Prompter
@@ -37,8 +34,6 @@ from breakeven_core.resources import ServedModel
 from breakeven_core.urls import api_root
 
 log = logging.getLogger(__name__)
-
-_FILL_STREAMS = 8
 
 
 @settings_flags(BenchSettings)
@@ -74,7 +69,7 @@ def run(
         if trace:
             shapes = traced_shapes(Trace([trace], prompter=Prompter(folder)))
         workload = Workload(shapes, _token_ids(folder))
-        subject = _own_engine(served)
+        subject = local_subject(served, workload)
     elif not file and off_url and on_url and model and cache_tokens is not None:
         if api_root(off_url) == api_root(on_url):
             raise ConfigError("--off-url and --on-url are one server, which would show no tax")
@@ -104,20 +99,18 @@ async def _measure(
     model: str,
     trace: Path | None,
 ) -> Findings:
-    def progress(streams: int, number: int) -> None:
+    def progress(together: Sequence[int], number: int) -> None:
         step = f"round {number} of {settings.rounds}" if number else "warming up"
-        log.info("concurrency %d: %s", streams, step)
+        log.info("concurrency %s: %s", ", ".join(map(str, together)), step)
 
     async with running as subject:
         if state := await subject.state():
             workload.fit(state)
-        measured = {
-            streams: await run_rounds(
-                subject, workload, settings, streams, partial(progress, streams)
-            )
-            for streams in sorted(set(settings.concurrency))
-        }
+        measured = await run_rounds(subject, workload, settings, progress)
         state, name = await subject.state(), trace.name if trace else None
+        if state and subject.restarts:
+            cost = await measure_cost(await subject.client(caching=False), workload, max(measured))
+            state = msgspec.structs.replace(state, cost=cost)
         return find(measured, state, model=model, settings=settings, trace=name)
 
 
@@ -141,39 +134,6 @@ def _token_ids(folder: Path) -> range:
 
 
 @contextlib.asynccontextmanager
-async def _own_engine(model: ServedModel) -> AsyncIterator[Subject]:
-    name, token = model.metadata.name, secrets.token_urlsafe(32)
-    engine = EngineProcess(name, model, share_machine([bool(model.spec.gpus)])[0], token)
-    running = asyncio.create_task(engine.run(caching=False))
-    headers = {"Authorization": f"Bearer {token}"}
-    try:
-        async with (
-            httpx.AsyncClient(headers=headers, timeout=600, trust_env=False) as admin,
-            Client(engine.url, name, token) as client,
-        ):
-            log.info("starting an engine on %s", model.spec.model)
-            while not await _is_ready(admin, engine.url):
-                if (await asyncio.wait([running], timeout=0.2))[0]:
-                    raise ModelError(f"{name}: {running.result()}")
-            yield LiveEngine(engine.url, client, admin)
-    except LoadError:
-        if (await asyncio.wait([running], timeout=2))[0]:  # its death is the real cause
-            raise ModelError(f"{name}: {running.result()}") from None
-        raise
-    finally:
-        running.cancel()
-        await asyncio.wait([running])
-        engine.close()
-
-
-async def _is_ready(admin: httpx.AsyncClient, url: str) -> bool:
-    try:
-        return (await admin.get(f"{url}/readyz")).is_success
-    except httpx.TransportError:
-        return False
-
-
-@contextlib.asynccontextmanager
 async def _server_pair(
     off_url: str, on_url: str, model: str, workload: Workload, cache_tokens: int
 ) -> AsyncIterator[Subject]:
@@ -181,5 +141,5 @@ async def _server_pair(
     async with Client(off_url, model, key) as off, Client(on_url, model, key) as on:
         if cache_tokens:
             log.info("filling the cache with %d tokens", cache_tokens)
-            summarize(await at_concurrency(on, workload.filler(cache_tokens), _FILL_STREAMS))
+            summarize(await at_concurrency(on, workload.filler(cache_tokens), FILL_STREAMS))
         yield ServerPair(off, on)

@@ -1,21 +1,16 @@
-"""The `breakeven` command, tied to the life of its parent.
+"""Runs the command in its arguments, tied to the life of its parent.
 
-The parent holds the other end of standard input, which closes however the parent ends.
+The parent holds the other end of standard input, which closes however the parent ends. It has also
+made this process the leader of a group, which everything that the command starts is in too.
 """
 
 import os
 import signal
-import threading
-
-from breakeven_cli.main import main
-
-
-def _die_with_parent() -> None:
-    os.read(0, 1)
-    os.killpg(0, signal.SIGKILL)  # the parent made this process the leader of its own group
-
+import sys
 
 if __name__ == "__main__":
-    if os.getpgrp() == os.getpid():
-        threading.Thread(target=_die_with_parent, daemon=True).start()
-    main()
+    if os.getpgrp() == os.getpid() and not os.fork():
+        os.closerange(1, 3)  # the parent reads these to their end
+        os.read(0, 1)
+        os.killpg(0, signal.SIGKILL)
+    os.execv(sys.argv[1], sys.argv[1:])

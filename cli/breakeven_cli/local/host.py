@@ -14,7 +14,6 @@ import uvloop
 from aiohttp import web
 
 from breakeven_cli.local.backend import LocalBackend
-from breakeven_cli.local.process import EngineProcess
 from breakeven_cli.local.shares import share_machine
 from breakeven_core import serving
 from breakeven_core.control import ControlLoop, control_client
@@ -42,15 +41,11 @@ class Host:
         self._listener, self._keys = listener, keys
         self._token = secrets.token_urlsafe(32)
         self._folders = [_folder_of(model) for model in models]
-        wants_gpu = [bool(m.spec.gpus) for m in models for _ in range(m.spec.replicas)]
-        shares = iter(share_machine(wants_gpu))
-        self.backends = []
-        for model in models:
-            engines = [
-                EngineProcess(f"{model.metadata.name}-{number}", model, next(shares), self._token)
-                for number in range(model.spec.replicas)
-            ]
-            self.backends.append(LocalBackend(model, engines, self.url, self._token))
+        shares = share_machine([model.spec for model in models])
+        self.backends = [
+            LocalBackend(model, own, self.url, self._token)
+            for model, own in zip(models, shares, strict=True)
+        ]
         self._loops: list[ControlLoop] = []
 
     def serve(self, work: Callable[[], Awaitable[Result]]) -> Result | None:
@@ -63,21 +58,13 @@ class Host:
             while isinstance(first, ExceptionGroup):
                 first = first.exceptions[0]
             raise first from first.__cause__
-        finally:
-            for backend in self.backends:
-                for engine in backend.engines:
-                    engine.close()
 
     async def _until_stopped(self, work: Callable[[], Awaitable[Result]]) -> Result | None:
         stop = serving.stop_requested()
         async with control_client() as client, asyncio.TaskGroup() as tasks:
             # The engines outlast the router's drain. An error or Ctrl-C ends them at once.
-            background = [
-                tasks.create_task(backend.keep_running(engine))
-                for backend in self.backends
-                for engine in backend.engines
-            ]
-            app = await asyncio.to_thread(self._create_app)
+            background = [tasks.create_task(backend.run(client)) for backend in self.backends]
+            app = self._create_app(await asyncio.to_thread(self._routes))
             async with serving.serving(app, self._listener, drain_seconds=_DRAIN_SECONDS):
                 self._loops = [ControlLoop(backend, client) for backend in self.backends]
                 working = tasks.create_task(self._when_ready(work))
@@ -100,16 +87,18 @@ class Host:
         for keeper in keepers:
             keeper.cancel()
         for backend in self.backends:
-            for engine in backend.engines:
-                engine.kill()
+            backend.kill()
 
-    def _create_app(self) -> web.Application:
+    def _routes(self) -> list[Route]:
         routes = []
         for backend, folder in zip(self.backends, self._folders, strict=True):
             with _naming(backend.model):
-                backend.route = Route(backend.model.names, Prompter(folder))
-            backend.route.set_engines(engine.url for engine in backend.engines)
-            routes.append(backend.route)
+                routes.append(Route(backend.model.names, Prompter(folder)))
+        return routes
+
+    def _create_app(self, routes: Sequence[Route]) -> web.Application:
+        for backend, route in zip(self.backends, routes, strict=True):
+            backend.connect(route)
         app = create_app(routes, self._keys, self._token, ready=self._ready)
         app.router.add_get(STATUS_PATH, self._status)
         return app
@@ -126,7 +115,8 @@ class Host:
         """The router sees a new engine first. The loop need not wait for its next step."""
         while True:
             for backend, loop in zip(self.backends, self._loops, strict=True):
-                if backend.route and len(backend.route.ready_engines) > backend.ready_replicas:
+                routed = len(backend.route.ready_engines) if backend.route else 0
+                if not backend.ready and routed > backend.ready_replicas:
                     loop.wake()
             await asyncio.sleep(_POLL_SECONDS)
 

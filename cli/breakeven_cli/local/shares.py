@@ -1,10 +1,14 @@
 """How the engines on one machine divide its CPUs and GPUs."""
 
+import itertools
 import os
 import subprocess
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from breakeven_core.errors import ConfigError
+from breakeven_core.resources import ServedModelSpec
 from breakeven_engine.limits import cpu_limit
 
 
@@ -17,25 +21,46 @@ class Share:
     engines_on_gpu: int = 1
 
 
-def divide(wants_gpu: Sequence[bool], cpus: int, gpus: Sequence[str]) -> list[Share]:
+def divide(wanted_gpus: Sequence[int], cpus: int, gpus: Sequence[str]) -> list[Share]:
     """One share for each engine. GPUs are dealt in turn, so a model's replicas spread."""
-    on_gpus = sum(wants_gpu) if gpus else 0
-    dealt = [gpus[turn % len(gpus)] for turn in range(on_gpus)]
-    turns = iter(dealt)
-    # An engine on a GPU keeps about one CPU busy.
-    threads = max((cpus - on_gpus) // max(len(wants_gpu) - on_gpus, 1), 1)
-    shares = []
-    for wanted in wants_gpu:
-        if wanted and gpus:
-            gpu = next(turns)
-            shares.append(Share(gpu=gpu, engines_on_gpu=dealt.count(gpu)))
-        else:
-            shares.append(Share(threads if len(wants_gpu) > 1 else None, None if wanted else ""))
-    return shares
+    if gpus and (most := max(wanted_gpus, default=0)) > len(gpus):
+        raise ConfigError(f"spec.gpus is {most}, but this machine has {len(gpus)}")
+    turns = itertools.cycle(gpus)
+    dealt = [list(itertools.islice(turns, wanted)) for wanted in wanted_gpus]
+    engines_on = Counter(gpu for own in dealt for gpu in own)
+    # An engine keeps about one CPU busy for each of its GPUs.
+    threads = max((cpus - engines_on.total()) // max(dealt.count([]), 1), 1)
+    return [
+        Share(gpu=",".join(own), engines_on_gpu=max(engines_on[gpu] for gpu in own))
+        if own
+        else Share(threads if len(dealt) > 1 else None, None if wanted else "")
+        for wanted, own in zip(wanted_gpus, dealt, strict=True)
+    ]
 
 
-def share_machine(wants_gpu: Sequence[bool]) -> list[Share]:
-    return divide(wants_gpu, cpu_limit(), _visible_gpus())
+def divide_models(
+    specs: Sequence[ServedModelSpec], cpus: int, gpus: Sequence[str]
+) -> list[list[Share]]:
+    """Each model's shares. vLLM gets a spare one for its restarts, where there is room."""
+    every = divide([spec.gpus for spec in specs for _ in range(spec.replicas)], cpus, gpus)
+    used = {gpu for share in every for gpu in (share.gpu or "").split(",")}
+    dealt, idle, models = iter(every), [gpu for gpu in gpus if gpu not in used], []
+    for spec in specs:
+        models.append(shares := list(itertools.islice(dealt, spec.replicas)))
+        if spec.runtime != "VLLM" or not shares:
+            continue
+        # A restart moves an engine, so any of its GPUs may come to hold one more.
+        crowd = max(share.engines_on_gpu for share in shares) + 1
+        if not shares[0].gpu or crowd * spec.engine.gpu_memory_utilization < 1:
+            shares.append(shares[0])
+        elif len(idle) >= spec.gpus:
+            shares.append(Share(gpu=",".join(idle[: spec.gpus])))
+            del idle[: spec.gpus]
+    return models
+
+
+def share_machine(specs: Sequence[ServedModelSpec]) -> list[list[Share]]:
+    return divide_models(specs, cpu_limit(), _visible_gpus())
 
 
 def _visible_gpus() -> list[str]:
