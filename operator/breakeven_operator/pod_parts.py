@@ -203,7 +203,8 @@ def server(model: ServedModel, container: str, token: str, *, started: str) -> O
 
 
 def liveness_probe(port: int | str = "http") -> Object:
-    return probe("/healthz", 10, 60, port)
+    """What hangs will not drain either, so it does not get the pod's grace period."""
+    return probe("/healthz", 10, 60, port) | {"terminationGracePeriodSeconds": 2 * LEAVING_SECONDS}
 
 
 def probe(path: str, period: int, patience_seconds: float, port: int | str = "http") -> Object:

@@ -45,7 +45,8 @@ def test_a_benchmark_takes_no_serving_gpu_and_says_so_at_its_deadline(model, nod
     assert model.lifetimes() == pods
 
 
-def test_a_failed_benchmark_gives_the_cause_and_is_not_run_again(cluster, model):
+def test_a_failed_benchmark_gives_the_cause_and_is_not_run_again(cluster, model, node):
+    node.starts_pods = False
     probe = {"name": "engine", "startupProbe": {"periodSeconds": 9}}
     model.apply(podTemplate={"spec": {"containers": [probe]}})
     start(model, concurrency=[2, 4])
@@ -60,6 +61,7 @@ def test_a_failed_benchmark_gives_the_cause_and_is_not_run_again(cluster, model)
 
     wait_for(model, "Failed", "the prompts do not fit")
     model.kubectl("delete", "job/trial-bench")
+    node.starts_pods = True
     model.apply(replicas=2).settle()
     assert not cluster.list(JOB, model.namespace)
 
@@ -77,7 +79,8 @@ def test_a_models_other_containers_do_not_keep_its_benchmark_running(cluster, mo
     assert started == [("fetch", None), ("logs", "Always")]
 
 
-def test_a_benchmark_whose_init_container_fails_does_not_wait_for_ever(cluster, model):
+def test_a_benchmark_whose_init_container_fails_does_not_wait_for_ever(cluster, model, node):
+    node.starts_pods = False
     model.apply()
     start(model)
     [pod] = eventually(lambda: cluster.list(POD, model.namespace, "breakeven.dev/benchmark=trial"))

@@ -1,7 +1,10 @@
 """What `kubectl apply` and `kubectl explain` make of the resources."""
 
+import re
+
 import pytest
 
+from breakeven_core.manifest import read_models
 from breakeven_operator.crds import definitions
 from breakeven_operator.kinds import CACHE_BENCHMARK, SERVED_MODEL
 from tests.support.generated_files import generated_files
@@ -69,6 +72,27 @@ def test_every_example_is_accepted(cluster):
     accepted = cluster.kubectl("apply", "--dry-run=server", "--filename", examples).splitlines()
 
     assert len(accepted) >= len(list(examples.iterdir()))
+
+
+def test_the_migration_guides_manifest_is_accepted(cluster):
+    [manifest] = re.findall(
+        r"```yaml\n(.*?)```", (ROOT / "docs/migrating.md").read_text(), re.DOTALL
+    )
+
+    assert "qwen-next" in cluster.kubectl("apply", "--dry-run=server", "-f-", stdin=manifest)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_up_reads_a_file_saved_on_windows_as_the_cluster_does(cluster, tmp_path, encoding):
+    examples = [ROOT / f"manifests/examples/{name}.yaml" for name in ("tiers", "vllm-quantized")]
+    documents = ["", *(path.read_text() for path in examples), "# nothing\n", ""]
+    saved, stored = tmp_path / "saved.yaml", tmp_path / "stored.json"
+    saved.write_text("---\n".join(documents), encoding, newline="\r\n")
+
+    stored.write_text(cluster.kubectl("apply", "--dry-run=server", "-f", saved, "-o=json"))
+
+    specs = [[model.spec for model in read_models(path)] for path in (saved, stored)]
+    assert specs[0] == specs[1] == [read_models(path)[0].spec for path in examples]
 
 
 def test_kubectl_explain_documents_every_field(cluster):

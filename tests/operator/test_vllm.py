@@ -66,10 +66,10 @@ def test_an_upgrade_restarts_no_vllm_and_a_rollback_outlives_the_operator(
     end(model, new, "engine", exitCode=1)
     with start_operator("--router-image=breakeven:new") as operator:
         eventually(lambda: model.status["caching"]["reason"] == "RolledBack")
-        node.starts_pods = True
         assert model.settle().lifetimes("engine") == engines
         assert "exited with code 1" in model.status["caching"]["message"]
 
+        node.starts_pods = True
         model.kubectl("rollout", "restart", "deployment/llama-engine")
         eventually(lambda: images(model) == {"vllm/vllm-openai:v0.36.0", "breakeven:new"})
         assert operator.stop() == 0
