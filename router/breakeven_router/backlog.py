@@ -7,8 +7,6 @@ from math import ceil
 from breakeven_core.errors import RequestError
 from breakeven_router.link import EngineLink
 
-# Eight full batches. Batch jobs do send a thousand requests at once, and must not be refused.
-MAX_QUEUED_PER_ENGINE = 2048
 _MAX_HELD_BYTES = 256 << 20
 _LONGEST_RETRY_SECONDS = 60
 

@@ -10,7 +10,8 @@ import aiohttp
 from breakeven_core.errors import RequestError
 from breakeven_core.fleet import Booking, Fleet, Job
 from breakeven_core.prompts import Prompter
-from breakeven_router.backlog import MAX_QUEUED_PER_ENGINE, Backlog
+from breakeven_router.backlog import Backlog
+from breakeven_router.defaults import MAX_QUEUED_PER_ENGINE
 from breakeven_router.link import EngineLink
 from breakeven_router.metrics import RouteMetrics
 from breakeven_router.recording import TraceRecorder

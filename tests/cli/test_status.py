@@ -1,7 +1,7 @@
 import json
 import socket
 
-from breakeven_cli.statuses import _explain
+from breakeven_cli.work.status import _explain
 from breakeven_core.diagnosis import Diagnosis, Hits
 from tests.support.up import breakeven
 

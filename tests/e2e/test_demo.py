@@ -1,17 +1,14 @@
 """What `make run` runs, on the real model."""
 
-from pathlib import Path
-
+from breakeven_cli.work.demo import DEFAULT_MANIFEST
 from tests.support.models import tiny_model
 from tests.support.up import breakeven, manifest
 
-DEMO = Path(__file__).parents[2] / "manifests/examples/demo.yaml"
-
 
 def test_the_demo_turns_caching_off_and_then_on_with_no_failed_request():
-    result = breakeven("demo", "-f", DEMO)
+    result = breakeven("demo")
     assert result.returncode == 0, result.stdout + result.stderr
-    events = ["Caching turned off", "Caching turned on", "none failed", f"up -f {DEMO}"]
+    events = ["Caching turned off", "Caching turned on", "none failed", f"up -f {DEFAULT_MANIFEST}"]
     places = [result.stdout.index(event) for event in events]
     assert places == sorted(places)
     assert "\x1b" not in result.stdout

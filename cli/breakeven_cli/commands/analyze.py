@@ -56,7 +56,7 @@ def run(
     from breakeven_bench.analysis.deployment import Question, with_benchmark
     from breakeven_bench.analysis.report import as_report
     from breakeven_bench.report import check_writable, print_report, write_html
-    from breakeven_cli.analyzing import analyze_files, caching_spec
+    from breakeven_cli.work.analyze import analyze_files, caching_spec
     from breakeven_core.decision import Taxes
 
     question = Question(

@@ -1,29 +1,13 @@
 """`breakeven router`."""
 
-import asyncio
-import logging
 import os
-import socket
 from pathlib import Path
 from typing import Annotated
 
-import uvloop
-from aiohttp import web
 from typer import Option
 
-from breakeven_core import serving
 from breakeven_core.errors import ConfigError
-from breakeven_core.hub import model_folder
-from breakeven_core.prompts import Prompter
-from breakeven_core.protocol import API_KEY_VARIABLE, ENGINE_TOKEN_VARIABLE
-from breakeven_router import discovery, request_log
-from breakeven_router.app import create_app
-from breakeven_router.backlog import MAX_QUEUED_PER_ENGINE
-from breakeven_router.keys import ApiKeys
-from breakeven_router.recording import TraceRecorder
-from breakeven_router.route import Route
-
-log = logging.getLogger(__name__)
+from breakeven_router.defaults import MAX_QUEUED_PER_ENGINE
 
 
 def run(
@@ -67,6 +51,19 @@ def run(
     ] = 60,
 ) -> None:
     """Run one router in front of engines, which may come and go."""
+    import uvloop
+
+    from breakeven_cli.work.router import serve
+    from breakeven_core import serving
+    from breakeven_core.hub import model_folder
+    from breakeven_core.prompts import Prompter
+    from breakeven_core.protocol import API_KEY_VARIABLE, ENGINE_TOKEN_VARIABLE
+    from breakeven_router import discovery, request_log
+    from breakeven_router.app import create_app
+    from breakeven_router.keys import ApiKeys
+    from breakeven_router.recording import TraceRecorder
+    from breakeven_router.route import Route
+
     fixed = [discovery.engine_url(url) for url in engine or []]
     dns = discovery.host_and_port(engine_dns) if engine_dns else None
     if not fixed and not dns:
@@ -84,24 +81,4 @@ def run(
         )
         route.set_engines(fixed)
         app = create_app([route], keys, token)
-        uvloop.run(_serve(app, listener, route, dns, drain_seconds))
-
-
-async def _serve(
-    app: web.Application,
-    listener: socket.socket,
-    route: Route,
-    dns: tuple[str, int] | None,
-    drain_seconds: float,
-) -> None:
-    stop = serving.stop_requested()
-    # Discovery outlasts the drain, in which open requests may still need another engine.
-    follower = dns and asyncio.create_task(
-        discovery.follow_dns(*dns, list(route.links), route.set_engines)
-    )
-    async with serving.serving(app, listener, drain_seconds=drain_seconds):
-        log.info("routing %s on %s port %d", route.names[0], *listener.getsockname()[:2])
-        await stop.wait()
-        log.info("draining %d open requests", route.metrics.open_requests)
-    if follower:
-        follower.cancel()
+        uvloop.run(serve(app, listener, route, dns, drain_seconds))

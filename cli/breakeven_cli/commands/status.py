@@ -17,6 +17,6 @@ def run(
     as_json: Annotated[bool, Option("--json", help="Print {name: status} as JSON.")] = False,
 ) -> None:
     """Show each model's hit rate, tax, decision and advice."""
-    from breakeven_cli.statuses import report
+    from breakeven_cli.work.status import report
 
     report(url or f"http://127.0.0.1:{port}", cluster or namespace is not None, namespace, as_json)

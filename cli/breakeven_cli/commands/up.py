@@ -1,18 +1,11 @@
 """`breakeven up`."""
 
-import asyncio
 import logging
 import os
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
-
-from breakeven_cli.local.host import Host
-from breakeven_core import serving
-from breakeven_core.manifest import read_models
-from breakeven_core.protocol import API_KEY_VARIABLE
-from breakeven_router.keys import ApiKeys
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +19,14 @@ def run(
     ] = None,
 ) -> None:
     """Serve a file's ServedModels on one port, with local processes in place of pods."""
+    import asyncio
+
+    from breakeven_cli.local.host import Host
+    from breakeven_core import serving
+    from breakeven_core.manifest import read_models
+    from breakeven_core.protocol import API_KEY_VARIABLE
+    from breakeven_router.keys import ApiKeys
+
     models = read_models(file)
     keys = ApiKeys(os.environ.get(API_KEY_VARIABLE), api_keys_dir)
     serving.require_secret_beyond_loopback(host, keys.required, API_KEY_VARIABLE)
