@@ -22,7 +22,7 @@ from benchmarks.routing.routers import router
 from breakeven_bench.client import Request
 from breakeven_bench.load import summarize
 from breakeven_core.fleet import Fleet, Job, Replica
-from breakeven_core.protocol import CacheEvent
+from breakeven_core.protocol import CacheEvent, TierChange, TierState
 from tests.support.scripted_engine import ScriptedEngine
 
 STREAMS, CHUNKS, TURNS, ROUNDS = 20, 128, 4, 3
@@ -34,20 +34,32 @@ def keys(count):
     return array("Q", (random.getrandbits(63) * 2 for _ in range(count)))
 
 
-def filled(name, stored):
-    replica = Replica(name)
-    replica.apply(CacheEvent(0, ScriptedEngine().state, snapshot=True, stored=list(stored)), 0)
+def filled(name, stored, **below):
+    replica, state = Replica(name), ScriptedEngine(tiers=[TierState(n, 0) for n in below]).state
+    tiers = {tier: TierChange(list(held)) for tier, held in below.items()}
+    replica.apply(CacheEvent(0, state, snapshot=True, stored=list(stored), tiers=tiers), 0)
     return replica
+
+
+def with_tiers(name, prompt):
+    """Each tier takes the prompt a random way further, which is the most work."""
+    device, host, disk, shared = sorted(random.sample(range(len(prompt)), 4))
+    below = {"host": prompt[device:host], "disk": prompt[:disk], "shared": prompt[:shared]}
+    return filled(name, prompt[:device], **below)
 
 
 def placement():
     prompt = keys(100_000 // 16)
-    replicas = [filled(str(n), prompt[: random.randrange(len(prompt))]) for n in range(64)]
-    fleet, job, started = Fleet(), Job(100_000, lambda layout: prompt), time.process_time()
-    for _ in range(200):
-        fleet.cancel(fleet.book(job, replicas, 0))
-    milliseconds = (time.process_time() - started) / 200 * 1000
-    print(f"placing 100K tokens among 64 engines: {milliseconds:.2f} ms")
+    fleets = {
+        "": [filled(str(n), prompt[: random.randrange(len(prompt))]) for n in range(64)],
+        " with three tiers": [with_tiers(str(n), prompt) for n in range(64)],
+    }
+    for kind, replicas in fleets.items():
+        fleet, job, started = Fleet(), Job(100_000, lambda layout: prompt), time.process_time()
+        for _ in range(200):
+            fleet.cancel(fleet.book(job, replicas, 0))
+        milliseconds = (time.process_time() - started) / 200 * 1000
+        print(f"placing 100K tokens among 64 engines{kind}: {milliseconds:.2f} ms")
 
 
 def index_memory():

@@ -4,13 +4,13 @@ There is no I/O and no clock here, so the simulator runs the same code as the ro
 """
 
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from zlib import crc32
 
 from breakeven_core.cost import CostModel
 from breakeven_core.hashing import checkpoint_key
-from breakeven_core.index import EngineIndex, Match, leading_run
+from breakeven_core.index import EngineIndex, Match, Store, leading_run
 from breakeven_core.placement import Candidate, Placer, branch_point, level_turnovers, mean_cost
 from breakeven_core.protocol import CacheEvent, CacheLayout, EngineState
 from breakeven_core.restoring import Restore, cheapest_restore
@@ -172,7 +172,8 @@ class Fleet:
             if layout.checkpoint_blocks:
                 reply.append(checkpoint_key(keys[-1]))
         replica.index.promise(reply)
-        replica.index.hand_over(booking.promised + reply)
+        replica.index.hand_over(reply)
+        replica.index.hand_over(booking.promised)
 
     def cancel(self, booking: Booking) -> None:
         """Does nothing to a booking that has ended."""
@@ -196,7 +197,7 @@ def _match(job: Job, replica: Replica, *, promised: bool = True) -> Match:
     return replica.index.match(job.keys(state.layout), blocks, promised=promised)
 
 
-def _restore(job: Job, replica: Replica, store: Container[int], cost: CostModel) -> Restore:
+def _restore(job: Job, replica: Replica, store: Store, cost: CostModel) -> Restore:
     device, state = _match(job, replica), replica.state
     if not (state.tiers and state.caching and job.prompt_tokens):
         return Restore(device)
@@ -205,15 +206,15 @@ def _restore(job: Job, replica: Replica, store: Container[int], cost: CostModel)
     return cheapest_restore(device, below, state.layout, cost)
 
 
-def _shared_store(job: Job, replicas: Sequence[Replica]) -> Container[int]:
+def _shared_store(job: Job, replicas: Sequence[Replica]) -> Store:
     """All engines read one store. The one that has seen most of the prompt there knows best."""
-    best: Container[int] = ()
-    reached = 0
+    best = Store()
     for replica in replicas:
-        if store := replica.index.store:
-            keys = job.keys(replica.state.layout)
-            if (further := leading_run(keys, reached, len(keys), store)) > reached:
-                best, reached = store, further
+        if job.prompt_tokens and (store := replica.index.store):
+            layout = replica.state.layout
+            blocks = reusable_blocks(job.prompt_tokens, layout.block_size)
+            if (reach := leading_run(job.keys(layout), best.reach, blocks, store)) > best.reach:
+                best = Store(store, reach)
     return best
 
 

@@ -6,7 +6,7 @@ turn that follows a reply at once, so a routed request also *promises* the block
 
 from bisect import bisect_left
 from collections import Counter, defaultdict, deque
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from breakeven_core.hashing import checkpoint_key
@@ -24,14 +24,23 @@ class Match(NamedTuple):
     """How many of them a prefill can skip. For a hybrid model, up to the deepest checkpoint."""
 
 
+class Store(NamedTuple):
+    """What is known of the shared store, for one prompt."""
+
+    keys: Container[int] = ()
+    reach: int = 0
+    """How many of the prompt's blocks it has. That spares each engine the same search."""
+
+
 class EngineIndex:
     def __init__(self) -> None:
         self.state: EngineState | None = None
         self._sequence = 0
         self._held: set[int] = set()
         self._tiers: defaultdict[TierName, set[int]] = defaultdict(set)
-        self._promised: Counter[int] = Counter()
-        self._expiring: deque[list[int]] = deque([] for _ in range(_EVENTS_TO_CONFIRM))
+        self._promised: set[int] = set()
+        self._promised_again: Counter[int] = Counter()
+        self._expiring: deque[list[Sequence[int]]] = deque([] for _ in range(_EVENTS_TO_CONFIRM))
 
     def __len__(self) -> int:
         return len(self._held)
@@ -52,7 +61,8 @@ class EngineIndex:
         self._follow_tiers(event)
         # A snapshot settles every finished request, and so does the death of their engine.
         for _ in range(_EVENTS_TO_CONFIRM if event.snapshot else 1):
-            self.withdraw(self._expiring.popleft())
+            for keys in self._expiring.popleft():
+                self.withdraw(keys)
             self._expiring.append([])
         self.state, self._sequence = event.state, event.sequence
         return True
@@ -72,15 +82,21 @@ class EngineIndex:
         return Match(matched, resumable_blocks(keys, matched, self if promised else held))
 
     def match_below(
-        self, keys: Sequence[int], blocks: int, device: Match, store: Container[int]
-    ) -> Iterator[tuple[TierState, Match]]:
+        self, keys: Sequence[int], blocks: int, device: Match, store: Store
+    ) -> Iterator[tuple[TierState, tuple[int, int]]]:
         """How far each tier takes the `device`'s match on. `store` stands for the shared one."""
         assert self.state is not None
         matched, resumed = device
         above: list[Container[int]] = [self._held, self._promised]
         for tier in self.state.tiers:
-            held = store if tier.name == "shared" else self._tiers[tier.name]
-            earlier, matched = matched, leading_run(keys, matched, blocks, held)
+            earlier, held = matched, store.keys if tier.name == "shared" else self._tiers[tier.name]
+            if (
+                held is store.keys
+                and matched < store.reach <= blocks
+                and keys[store.reach - 1] in held
+            ):
+                matched = store.reach
+            matched = leading_run(keys, matched, blocks, held)
             if not self.state.layout.checkpoint_blocks:
                 resumed = matched
             else:
@@ -90,26 +106,30 @@ class EngineIndex:
                         _deepest_checkpoint(keys, max(earlier, resumed), matched, other) or resumed
                     )
                 above.append(held)
-            yield tier, Match(matched, resumed)
+            yield tier, (matched, resumed)
 
     @property
     def store(self) -> Container[int]:
         """What this engine has put in the shared store, or found there."""
         return self._tiers["shared"]
 
-    def promise(self, keys: Iterable[int]) -> None:
-        """Credits `keys` until they are passed to `withdraw` or `hand_over`."""
+    def promise(self, keys: Sequence[int]) -> None:
+        """Credits `keys`, all different, until they are passed to `withdraw` or `hand_over`."""
+        if self._promised:
+            self._promised_again.update(self._promised.intersection(keys))
         self._promised.update(keys)
 
-    def withdraw(self, keys: Iterable[int]) -> None:
-        promised = self._promised
-        for key in keys:
-            if (count := promised.pop(key)) > 1:
-                promised[key] = count - 1
+    def withdraw(self, keys: Sequence[int]) -> None:
+        self._promised.difference_update(keys)
+        if again := self._promised_again:
+            self._promised.update(kept := again.keys() & keys)
+            for key in kept:
+                if (count := again.pop(key)) > 1:
+                    again[key] = count - 1
 
-    def hand_over(self, keys: Iterable[int]) -> None:
+    def hand_over(self, keys: Sequence[int]) -> None:
         """Ends a promise that was kept, once the engine's events have had time to say so."""
-        self._expiring[-1].extend(keys)
+        self._expiring[-1].append(keys)
 
     def _follow_tiers(self, event: CacheEvent) -> None:
         if event.snapshot:

@@ -21,27 +21,38 @@ class Restore(NamedTuple):
 
 
 def cheapest_restore(
-    device: Match, below: Iterable[tuple[TierState, Match]], layout: CacheLayout, cost: CostModel
+    device: Match,
+    below: Iterable[tuple[TierState, tuple[int, int]]],
+    layout: CacheLayout,
+    cost: CostModel,
 ) -> Restore:
     """An engine reads a tier only as far as that beats computing.
 
-    `below` has each tier, fastest first, with how far a prompt gets in it and those above it.
+    `below` has each tier, fastest first, with a prompt's `Match` in it and those above it.
     """
-    best = Restore(device)
-    most_saved = cost.prefill(0, device.resumed * layout.block_size)
+    best: tuple[int, int] = device
+    reached, furthest = device
+    most_saved, best_read, best_level = cost.prefill(0, furthest * layout.block_size), 0.0, 0
     stretches: list[tuple[int, int, float]] = []
-    reached = device.matched
     for level, (tier, match) in enumerate(below, 1):
-        if match.matched > reached:
-            stretches.append((reached, match.matched, tier.read_seconds_per_block))
-            reached = match.matched
-        if match.resumed > best.match.resumed:
-            read = layout.checkpoint_blocks * tier.read_seconds_per_block
+        (matched, resumed), pace = match, tier.read_seconds_per_block
+        if matched > reached:
+            stretches.append((reached, matched, pace))
+            reached = matched
+        if resumed > furthest:
+            read = layout.checkpoint_blocks * pace
             for start, end, seconds_each in stretches:
-                read += seconds_each * max(min(end, match.resumed) - start, 0)
-            if (saved := cost.prefill(0, match.resumed * layout.block_size) - read) > most_saved:
-                best, most_saved = Restore(match, read, level), saved
-    return best
+                if start < resumed:
+                    read += seconds_each * ((end if end < resumed else resumed) - start)
+            if (saved := cost.prefill(0, resumed * layout.block_size) - read) > most_saved:
+                best, furthest, most_saved, best_read, best_level = (
+                    match,
+                    resumed,
+                    saved,
+                    read,
+                    level,
+                )
+    return Restore(Match(*best), best_read, best_level)
 
 
 def tier_capacities(device_blocks: int, tiers: Sequence[TierState]) -> list[int]:
