@@ -1,7 +1,7 @@
 """The engine beside vLLM on one GPU, over HTTP, with random weights.
 
 python -m benchmarks.gpu MODELS small-hybrid Nemotron-H-8B
-python -m benchmarks.gpu MODELS Llama-3.1-8B
+python -m benchmarks.gpu MODELS Llama-3.1-8B --cascade-vllm VENV/bin/vllm
 
 MODELS holds a folder with a config.json for each name, and `vllm` must be on PATH. All servers
 stay loaded, each with the same cache memory, and take turns. Then each of our engines has the GPU
@@ -82,14 +82,19 @@ def breakeven(folder: Path, logs: Path, *more: str) -> AbstractAsyncContextManag
     return serve(command, "/readyz", logs / f"{folder.name}.breakeven.log")
 
 
-def vllm(folder: Path, logs: Path, cache_bytes: int) -> AbstractAsyncContextManager[Server]:
+def vllm(
+    folder: Path, logs: Path, cache_bytes: int, cascade: str | None = None
+) -> AbstractAsyncContextManager[Server]:
+    """`cascade` is the command of a release that still has cascade attention."""
+    program = ["VLLM_USE_V2_MODEL_RUNNER=0", cascade] if cascade else ["vllm"]
     command = [
-        *("env", "VLLM_ALLOW_LONG_MAX_MODEL_LEN=1", "vllm", "serve", str(folder)),
+        *("env", "VLLM_ALLOW_LONG_MAX_MODEL_LEN=1", *program, "serve", str(folder)),
+        *["--no-disable-cascade-attn"] * bool(cascade),
         *("--host=127.0.0.1", "--enable-prompt-tokens-details", *flags(folder.name)),
         f"--kv-cache-memory-bytes={cache_bytes}",
         "--gpu-memory-utilization=0.05",  # only checked against the free memory at its start
     ]
-    return serve(command, "/health", logs / f"{folder.name}.vllm.log")
+    return serve(command, "/health", logs / f"{folder.name}.{'cascade' if cascade else 'vllm'}.log")
 
 
 async def compare(name: str, ours: Server, theirs: Server, rounds: int) -> None:
@@ -140,6 +145,14 @@ async def compare_all(folders: list[Path], logs: Path, options: argparse.Namespa
             await compare(folder.name, *pair, options.rounds)
 
 
+async def compare_with_cascade(folder: Path, logs: Path, options: argparse.Namespace) -> None:
+    peer = vllm(folder, logs, 18 << 30, options.cascade_vllm)
+    async with breakeven(folder, logs, "--kv-cache-tokens=131072") as ours, peer as theirs:
+        await asyncio.gather(ours.ready, theirs.ready)
+        clients = {"Breakeven": ours.client, "vLLM, cascade": theirs.client}
+        await table(folder.name, clients, _DENSE[:1], options.rounds)
+
+
 async def main(options: argparse.Namespace) -> None:
     tokenizer_files = list(model_folder(options.tokenizer).glob("tokenizer*.json"))
     with tempfile.TemporaryDirectory() as scratch:
@@ -150,6 +163,8 @@ async def main(options: argparse.Namespace) -> None:
                 shutil.copy(file, folder)
         if options.rounds:
             await compare_all(folders, logs, options)
+        if options.cascade_vllm:
+            await compare_with_cascade(folders[0], logs, options)
         for folder in folders if options.tax_rounds else ():
             async with breakeven(folder, logs) as server:
                 await tax(folder.name, server, options.tax_rounds)
@@ -160,6 +175,7 @@ if __name__ == "__main__":
     parser.add_argument("models", type=Path)
     parser.add_argument("names", nargs="+", choices=SUITES)
     parser.add_argument("--rounds", type=int, default=3, help="beside vLLM; 0 leaves it out")
+    parser.add_argument("--cascade-vllm", help="vLLM 0.26's command, as a peer for the first model")
     parser.add_argument("--tax-rounds", type=int, default=3)
     parser.add_argument("--cache-gibibytes", type=int, help="for each server")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")

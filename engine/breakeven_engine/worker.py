@@ -105,9 +105,6 @@ def _serve(engine: Engine, link: _Link) -> None:
 def main() -> None:
     link = _Link(socket.socket(fileno=int(sys.argv[1])))
     threading.Thread(target=link.exit_when_closed, daemon=True).start()
-    # By default a waiting OpenMP thread spins for milliseconds. On shared cores that starves the
-    # thread that it waits for, and steps take several times as long.
-    os.environ.setdefault("GOMP_SPINCOUNT", "5000")
     from breakeven_engine.loading import load_engine  # imports torch, which takes seconds
 
     try:

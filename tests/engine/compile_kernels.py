@@ -11,7 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from breakeven_engine.kernels.gpu import TritonKernels
+from breakeven_engine.kernels.gpu import TritonKernels, far_keys
 from breakeven_engine.kernels.inputs import BatchShape
 from breakeven_engine.models import build_model
 from breakeven_engine.models.weights import RandomWeights
@@ -59,13 +59,14 @@ def main():
         CONFIGS, (torch.bfloat16, torch.float8_e4m3fn, torch.bfloat16), strict=True
     ):
         model = build_model(config, RandomWeights(meta, torch.bfloat16, kernels))
-        shape = BatchShape(tokens=256, decodes=8, prefills=2, readings=4)
-        staged = torch.empty(staged_size(shape), dtype=torch.int32, device=meta)
-        logits = model.logits(
-            Runner(model, model.needs.geometry(16, kv_dtype), 8, 256)._forward(staged, shape)
-        )
+        runner = Runner(model, model.needs.geometry(16, kv_dtype), 8, 512)
+        for tokens in (256, 512):
+            shape = BatchShape(tokens, decodes=8, prefills=2, readings=4)
+            staged = torch.empty(staged_size(shape), dtype=torch.int32, device=meta)
+            logits = model.logits(runner._forward(staged, shape))
     model.logits(torch.empty(1, model.hidden_size, dtype=torch.bfloat16, device=meta))
     floats = torch.empty(256, device=meta)
+    far_keys._fold[(1,)](floats, floats, logits, floats, 0, 8, 32, 2048, 128, 128, 32)
     for scores in (logits, logits.float()):  # steered requests are sampled in float32
         kernels.floors(scores, floats, floats, floats.int())
         kernels.perturb(scores, floats, floats, floats.int())

@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +11,7 @@ import torch
 
 from breakeven_engine.engine import Engine
 from breakeven_engine.kernels import Kernels
-from breakeven_engine.kernels.gpu import TritonKernels
+from breakeven_engine.kernels.gpu import TritonKernels, far_keys, prefill
 from breakeven_engine.runner.graphs import Graphs
 from tests.engine.driver import Driver, tokens
 from tests.engine.twins import OPERATIONS, ComparedKernels
@@ -23,9 +23,10 @@ FAMILIES = ["mistral", "nemotron_h_moe", "qwen3_5_moe"]
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's masked lanes
 
 
-def compared_driver(model, monkeypatch, dtype, tolerance, **settings):
+def compared_driver(model, monkeypatch, dtype, tolerance, splits=1, **settings):
     monkeypatch.setattr(Engine, "calibrate", lambda *_, **__: None)  # slow in the interpreter
     monkeypatch.setattr(Graphs, "capture", lambda *_: None)  # a replay would bypass the comparison
+    monkeypatch.setattr(prefill, "_SPLITS", splits)  # even an idle program is slow there
     kernels = ComparedKernels(tolerance)
     driver = Driver(
         model,
@@ -81,6 +82,51 @@ def test_shared_prefixes_are_read_alike_by_both_twins(tiny, monkeypatch, kv_cach
     if kv_cache_dtype == "auto":
         for reply in replies:
             driver.check(reply)
+
+
+@pytest.mark.parametrize(
+    ("library", "kv_cache_dtype"),
+    [("right", "auto"), ("right", "fp8"), ("wrong", "auto"), ("missing", "auto")],
+)
+def test_earlier_keys_go_to_the_library_only_if_it_works(
+    tiny, monkeypatch, library, kv_cache_dtype
+):
+    calls = []
+
+    def library_attention(q, k, v, scale):
+        calls.append((q.shape, k.shape))
+        if library == "missing":
+            raise RuntimeError("no execution plan")
+        scores = q @ k.mT * scale
+        return scores.softmax(-1) @ v, scores.logsumexp(-1, keepdim=True) + (library == "wrong")
+
+    sizes = {"RUN": 128, "_TILE": 64, "LEAST_TOKENS": 70}
+    stand_ins = {"_has_library": lambda *_: True, "_library_attention": library_attention}
+    stand_ins["_library_works"] = cache(far_keys._library_works.__wrapped__)
+    for name, value in (sizes | stand_ins).items():
+        monkeypatch.setattr(far_keys, name, value)
+    model = tiny("qwen3")
+    driver, _ = compared_driver(model, monkeypatch, "float32", 1e-4, kv_cache_dtype=kv_cache_dtype)
+    lengths = (3, 360, 20) if library == "right" else (220,)
+    replies = [driver.submit(tokens(length, length), 2) for length in lengths]
+    driver.run()
+    assert len(set(calls)) == 1 and (len(calls) > 1) == (library == "right")
+    if kv_cache_dtype == "auto":
+        for reply in replies:
+            driver.check(reply)
+
+
+def test_a_short_step_on_a_long_context_splits_its_keys_and_equals_its_twin(tiny, monkeypatch):
+    driver, kernels = compared_driver(tiny("qwen3"), monkeypatch, "float32", 1e-4, splits=8)
+    kernels.comparing = False
+    with monkeypatch.context() as patch:
+        for name in () if ON_GPU else OPERATIONS:  # the interpreter would take long to get there
+            patch.setattr(TritonKernels, name, getattr(Kernels, name))
+        driver.generate(tokens(2400), 1)
+    kernels.comparing = True
+    replies = [driver.submit([*tokens(known), *tokens(9, 1)], 1) for known in (2340, 800)]
+    driver.run()
+    assert [driver.check(reply).cached_tokens for reply in replies] == [2336, 800]
 
 
 @pytest.mark.parametrize("family", ["llama", "granite"])

@@ -16,12 +16,12 @@ def copy_to_cpu(value):
     if isinstance(value, torch.Tensor):
         return value.to("cpu", copy=True)
     if isinstance(value, Batch):
-        fields = [getattr(value, field.name) for field in dataclasses.fields(value)[:-1]]
+        fields = [getattr(value, field.name) for field in dataclasses.fields(value) if field.init]
         return Batch(*map(copy_to_cpu, fields))
     if isinstance(value, Memory):
         twin = copy.copy(value)
         vars(twin).update({name: copy_to_cpu(part) for name, part in vars(value).items()})
-        twin.token_rows = twin.kv.view(value.token_rows.shape)
+        twin.layer_rows = [twin.kv[-rows.numel() :].view(rows.shape) for rows in value.layer_rows]
         twin.states = twin.kv.view(torch.float32).view(value.states.shape)
         return twin
     if isinstance(value, tuple) and hasattr(value, "_make"):

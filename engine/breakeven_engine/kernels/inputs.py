@@ -61,7 +61,10 @@ class Memory:
     ) -> None:
         self.geometry = geometry
         self.kv = torch.empty(pages * geometry.page_elements, dtype=geometry.dtype, device=device)
-        self.token_rows = self.kv.view(-1, geometry.kv_heads, geometry.head_dim)
+        self.layer_rows = [
+            self.kv[layer * geometry.layer_elements :].view(-1, geometry.head_dim)
+            for layer in range(geometry.kv_layers)
+        ]
         self.states = self.kv.view(torch.float32).view(-1, geometry.state_row_floats)
         slots = max(pages // geometry.state_pages, 1) if geometry.state_pages else 0
         # One tensor, so that one scatter updates both.
@@ -96,6 +99,13 @@ class BatchShape(NamedTuple):
         ]
 
 
+class HostChunk(NamedTuple):
+    row: int
+    first_token: int
+    tokens: int
+    first_position: int
+
+
 @dataclass
 class Batch:
     """One step as int32 tables. Decode `i` is token `i`; the prefills' tokens follow."""
@@ -121,6 +131,8 @@ class Batch:
     readers is padding."""
     readers: Tensor
     """The decodes that each reading serves."""
+    chunks: list[HostChunk] | None = field(default=None, init=False)
+    """The prefills as the host knows them. None in a CUDA graph, which must not depend on it."""
     memo: dict[Any, Any] = field(default_factory=dict, init=False)
     """Whatever one layer works out that the others can use."""
 

@@ -49,7 +49,7 @@ class Attention:
         q, k, v = q.view(tokens, self._heads, -1), k.view(tokens, -1, dim), v.view(tokens, -1, dim)
         rotation = self._rotary(batch) if self._rotary else None
         queries = self._kernels.rotate_and_store(
-            q[..., :dim], k, v, self._norms, rotation, batch, self._layer
+            q[..., :dim] if self._gated else q, k, v, self._norms, rotation, batch, self._layer
         )
         out = self._kernels.attend(queries, batch, self._layer, self._scale, self._window)
         if self._gated:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from breakeven_engine.engine import StepResult
-from breakeven_engine.kernels.inputs import Batch, BatchShape, Geometry, Memory
+from breakeven_engine.kernels.inputs import Batch, BatchShape, Geometry, HostChunk, Memory
 from breakeven_engine.messages import Sampling
 from breakeven_engine.models.decoder import Decoder
 from breakeven_engine.runner import hardware, staging
@@ -79,7 +79,7 @@ class Runner:
     def run_largest_step(self) -> None:
         """Takes as much working memory as any step can. It needs no pool."""
         shape = BatchShape(self._token_budget, min(self._max_sequences, self._token_budget), 1, 1)
-        self._forward(to_device(self._padding(shape), self.device), shape)
+        self._run_eagerly(self._padding(shape), shape)
         rows = max(self._max_sequences, _SCORED_AT_ONCE)
         logits = self._model.logits(self._blank_hidden(rows))
         rules = [Sampling(1, temperature=1, top_p=0.5)] * rows
@@ -132,7 +132,7 @@ class Runner:
             self._graphs.replay(graph)
             hidden = self._graph_hidden
         else:
-            hidden = self._forward(to_device(staged, self.device), needed)
+            hidden = self._run_eagerly(staged, needed)
 
         rows, scores = list(range(len(plan.decodes))), {}
         first = len(rows)
@@ -162,8 +162,15 @@ class Runner:
     def _load_graph_input(self, staged: staging.Ints) -> None:
         self._graph_input[: len(staged)].copy_(pinned(staged, self.device), non_blocking=True)
 
-    def _forward(self, staged: Tensor, shape: BatchShape) -> Tensor:
+    def _run_eagerly(self, staged: staging.Ints, shape: BatchShape) -> Tensor:
+        chunks = staging.host_chunks(staged, shape)
+        return self._forward(to_device(staged, self.device), shape, chunks)
+
+    def _forward(
+        self, staged: Tensor, shape: BatchShape, chunks: list[HostChunk] | None = None
+    ) -> Tensor:
         batch = Batch(self.memory, *staging.tables_in(staged, shape))
+        batch.chunks = chunks
         ids = batch.token_ids
         if self.overlaps and shape.decodes:
             ids = torch.where(ids < 0, self._samples.index_select(0, (~ids).clamp_(min=0)), ids)

@@ -14,6 +14,7 @@ from breakeven_engine.kernels.inputs import (
     TILE,
     BatchShape,
     Geometry,
+    HostChunk,
     Memory,
 )
 from breakeven_engine.sequence import Plan, Sequence
@@ -46,6 +47,10 @@ def tables_in(flat: Flat, shape: BatchShape) -> list[Flat]:
         tables.append(flat[start : start + math.prod(table)].reshape(table))
         start += _padded(table)
     return tables
+
+
+def host_chunks(flat: Ints, shape: BatchShape) -> list[HostChunk]:
+    return [HostChunk(*row[:4]) for row in tables_in(flat, shape)[4].tolist()]
 
 
 def shared_readings(plan: Plan, geometry: Geometry, programs: int) -> list[Reading]:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import socket
 import subprocess
 import sys
@@ -23,6 +24,14 @@ log = logging.getLogger(__name__)
 _HUNG = "the engine's step loop has stopped answering"
 # A subscriber that falls this many events behind is cut off, and starts again from a snapshot.
 _MOST_UNSENT_EVENTS = 1024
+_WORKER_ENVIRONMENT = {
+    # By default a waiting OpenMP thread spins for milliseconds. On shared cores that starves the
+    # thread that it waits for, and steps take several times as long.
+    "GOMP_SPINCOUNT": "5000",
+    # Or glibc hands a step's tensors back to the kernel, and the next step faults them in again.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+}
 
 
 Events = asyncio.Queue[bytes | None]
@@ -54,6 +63,7 @@ class WorkerClient:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "breakeven_engine.worker", *arguments],
                 stdin=subprocess.DEVNULL,
+                env=_WORKER_ENVIRONMENT | dict(os.environ),
                 pass_fds=[theirs.fileno()],
                 process_group=0,  # Ctrl-C and SIGTERM are the server's to handle
             )

@@ -1,5 +1,6 @@
 """Linear layers on weights that oneDNN has laid out once, which is 1.5 to 3 times as fast."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -16,8 +17,13 @@ def prepare_linear(weight: Tensor, bias: Tensor | None) -> Linear:
 
 
 def multiply(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight.T` in float32, where oneDNN is up to three times as fast as torch's default."""
-    return _by_onednn(x, weight, None) if _can_prepack(torch.float32) else x @ weight.T
+    """`x @ weight.T` in float32, where oneDNN is up to three times as fast as torch's default.
+
+    On a weight that is not contiguous, it is hundreds of times slower.
+    """
+    if not _can_prepack(torch.float32):
+        return x @ weight.T
+    return _by_onednn(x, weight.contiguous(), None)
 
 
 def _by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -25,6 +31,7 @@ def _by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return out
 
 
+@functools.cache
 def _can_prepack(dtype: torch.dtype) -> bool:
     if not torch.backends.mkldnn.is_available():
         return False

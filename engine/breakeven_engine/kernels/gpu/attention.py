@@ -7,117 +7,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from breakeven_engine.kernels.gpu.tiles import dot, padded
-from breakeven_engine.kernels.inputs import MOST_SHARED_PARTS, SHARED_QUERIES, TILE, Batch
+from breakeven_engine.kernels.gpu.prefill import attend_prefills
+from breakeven_engine.kernels.gpu.softmax import LOWEST, absorb
+from breakeven_engine.kernels.gpu.tiles import padded
+from breakeven_engine.kernels.inputs import MOST_SHARED_PARTS, SHARED_QUERIES, Batch
 
 # Enough programs to fill a large GPU a few times over.
 _DECODE_PROGRAMS = 1024
 _MOST_SPLITS = 64
 _LEAST_SPLIT_KEYS = tl.constexpr(128)
-# Scores start here and not at −∞, so that a row with no visible key yet gives no NaN.
-_LOWEST = tl.constexpr(-1e30)
-
-
-@triton.jit
-def _absorb(
-    out: tl.tensor,
-    peak: tl.tensor,
-    mass: tl.tensor,
-    q: tl.tensor,
-    positions: tl.tensor,
-    keys: tl.tensor,
-    pages: tl.tensor,
-    first: tl.tensor,
-    end: tl.tensor,
-    scale: float,
-    MASKED: tl.constexpr,
-    WINDOW: tl.constexpr,
-    DIM: tl.constexpr,
-    TOKEN: tl.constexpr,
-    PAGE: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Takes keys `first` to `end` into a running softmax. Unmasked, every query sees them all."""
-    channel = tl.arange(0, q.shape[1])[None, :]
-    for start in range(first, end, BLOCK_N):
-        key = start + tl.arange(0, BLOCK_N)
-        # What lies past the end may be NaN, which no mask on the scores would hide.
-        read = tl.minimum(key, end - 1) if MASKED else key
-        page = tl.load(pages + read // BLOCK_SIZE).to(tl.int64)
-        place = keys + (page * PAGE + read % BLOCK_SIZE * TOKEN)[:, None] + channel
-        k = tl.load(place, channel < DIM, 0.0).to(q.dtype)
-        v = tl.load(place + BLOCK_SIZE * TOKEN, channel < DIM, 0.0).to(q.dtype)
-        scores = dot(q, tl.trans(k)) * scale
-        if MASKED:
-            visible = key[None, :] < end
-            if positions is not None:
-                visible &= key[None, :] <= positions[:, None]
-            if WINDOW:
-                visible &= key[None, :] > positions[:, None] - WINDOW
-            scores = tl.where(visible, scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_peak[:, None])
-        fade = tl.exp2(peak - new_peak)
-        mass = mass * fade + tl.sum(weights, 1)
-        out = tl.dot(weights.to(v.dtype), v, out * fade[:, None], input_precision="ieee")
-        peak = new_peak
-    return out, peak, mass
-
-
-@triton.jit(do_not_specialize=["row_pages"])
-def _prefill(
-    queries: tl.tensor,
-    outs: tl.tensor,
-    cache: tl.tensor,
-    page_table: tl.tensor,
-    prefills: tl.tensor,
-    tiles: tl.tensor,
-    scale: float,
-    row_pages: int,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    WINDOW: tl.constexpr,
-    DIM: tl.constexpr,
-    PAGE: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-) -> None:
-    head, tile = tl.program_id(0), tiles + 2 * tl.program_id(1)
-    index = tl.load(tile)
-    if index < 0:
-        return
-    row = prefills + 6 * index
-    offset = tl.load(tile + 1) + tl.program_id(2) * BLOCK_M
-    count, start = tl.load(row + 2), tl.load(row + 3)
-    if offset >= count:
-        return
-    token = offset + tl.arange(0, BLOCK_M)
-    channel = tl.arange(0, BLOCK_D)[None, :]
-    place = ((tl.load(row + 1) + token).to(tl.int64)[:, None] * HEADS + head) * DIM + channel
-    live = (token[:, None] < count) & (channel < DIM)
-    q = tl.load(queries + place, live, 0.0)
-    keys = cache + head // (HEADS // KV_HEADS) * DIM
-    pages = page_table + tl.load(row).to(tl.int64) * row_pages
-
-    out = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
-    peak, mass = tl.full((BLOCK_M,), _LOWEST, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
-    if WINDOW:
-        masked_from = tl.maximum(start + offset - WINDOW + 1, 0)
-    else:
-        masked_from = (start + offset) // BLOCK_N * BLOCK_N
-        out, peak, mass = _absorb(
-            out, peak, mass, q, start + token, keys, pages, 0, masked_from, scale,
-            False, WINDOW, DIM, KV_HEADS * DIM, PAGE, BLOCK_SIZE, BLOCK_N,
-        )  # fmt: skip
-    end = start + tl.minimum(offset + BLOCK_M, count)
-    out, peak, mass = _absorb(
-        out, peak, mass, q, start + token, keys, pages, masked_from, end, scale,
-        True, WINDOW, DIM, KV_HEADS * DIM, PAGE, BLOCK_SIZE, BLOCK_N,
-    )  # fmt: skip
-    tl.store(outs + place, out / tl.maximum(mass, 1.0)[:, None], live)
 
 
 @triton.jit
@@ -172,8 +70,8 @@ def _decode(
     q = tl.load(queries + head[:, None] * DIM + channel, live, 0.0)
     keys, pages = cache + kv_head * DIM, page_table + tl.load(row).to(tl.int64) * row_pages
     out = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
-    peak, mass = tl.full((BLOCK_M,), _LOWEST, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
-    out, peak, mass = _absorb(
+    peak, mass = tl.full((BLOCK_M,), LOWEST, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
+    out, peak, mass = absorb(
         out, peak, mass, q, None, keys, pages, first, end, scale,
         True, 0, DIM, KV_HEADS * DIM, PAGE, BLOCK_SIZE, BLOCK_N,
     )  # fmt: skip
@@ -202,7 +100,7 @@ def _merge(
     count = tl.load(row + 5) + tl.cdiv(end - first, span)
     head = tl.program_id(1).to(tl.int64) * tl.num_programs(0) + tl.program_id(0)
     channel = tl.arange(0, BLOCK_D)
-    out, peak, mass = tl.zeros((BLOCK_D,), tl.float32), tl.full((), _LOWEST, tl.float32), 0.0
+    out, peak, mass = tl.zeros((BLOCK_D,), tl.float32), tl.full((), LOWEST, tl.float32), 0.0
     for start in range(0, count, BLOCK_S):
         part = start + tl.arange(0, BLOCK_S)
         place = head * room + part
@@ -228,12 +126,8 @@ def attend(q: Tensor, batch: Batch, layer: int, scale: float, window: int) -> Te
         *(geometry.page_elements, geometry.block_size, padded(dim), 64 if roomy else 32),
     )
     stages = 3 if roomy else 2
-    if tiles := batch.tiles.shape[0]:
-        tokens = 64
-        _prefill[heads, tiles, TILE // tokens](
-            *(q, out, *paging, batch.prefills, batch.tiles, *constants, tokens),
-            num_stages=stages,
-        )
+    if batch.tiles.shape[0]:
+        attend_prefills(q, out, batch, layer, scale, window, (*paging, *constants), stages)
     if rows := batch.decodes.shape[0]:
         readings, group = batch.readings.shape[0], heads // geometry.kv_heads
         splits = min(max(_DECODE_PROGRAMS // (rows * geometry.kv_heads), 4), _MOST_SPLITS)
