@@ -62,7 +62,6 @@ class Reader:
         self._open: list[_Progress] = []
         self._flying: deque[_Piece] = deque()
         self._heard = self._last_end = 0.0
-        self.lookup_cpu_seconds = 0.0
 
     @property
     def busy(self) -> bool:
@@ -114,7 +113,6 @@ class Reader:
         while self._asking and self._asking[0][0].done():
             outcome = self._asking.popleft()[0].result()
             self._latencies.append(outcome.ended - outcome.started)
-            self.lookup_cpu_seconds += outcome.cpu_seconds
 
     def _ask(self, progress: _Progress) -> None:
         reading = progress.reading

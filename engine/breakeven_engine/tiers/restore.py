@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from breakeven_core.cost import CostModel
-from breakeven_core.protocol import CacheLayout
-from breakeven_engine.cache.pool import Pool
+from breakeven_engine.cache import PrefixCache
 from breakeven_engine.sequence import Checkpoint
 from breakeven_engine.tiers.host import HostTier
 from breakeven_engine.tiers.reader import Lookup
@@ -60,14 +59,13 @@ class Waiter:
 class Restorer:
     def __init__(
         self,
-        layout: CacheLayout,
-        pool: Pool,
+        cache: PrefixCache,
         host: HostTier | None,
         stores: list[StoredTier],
         cost: Callable[[], CostModel],
     ) -> None:
-        self._layout, self._pool, self._cost = layout, pool, cost
-        self._host, self._stores = host, stores
+        self._layout, self._pool, self._meter = cache.layout, cache.pool, cache.meter
+        self._host, self._stores, self._cost = host, stores, cost
         self._fetches: list[_Fetch] = []
 
     @property
@@ -89,16 +87,17 @@ class Restorer:
         if waiter.fetched:
             return False
         waiter.fetch = None
-        near = self._host.offer(want) if self._host else Offer(want.first)
-        if waiter.lookups is None:
-            rest = want._replace(first=near.end, resumed=self._reach(near, want.resumed))
-            seconds = self._prefill(rest.resumed, len(want.digests))
-            waiter.lookups = [store.find(rest, seconds) for store in self._stores if seconds]
-        offers = [lookup.result(_PATIENCE_SECONDS) for lookup in waiter.lookups]
-        if None in offers:
-            return True
-        route = self._choose(want, near, [offer for offer in offers if offer is not None])
-        self._note_misses(want, near, route)
+        with self._meter:
+            near = self._host.offer(want) if self._host else Offer(want.first)
+            if waiter.lookups is None:
+                rest = want._replace(first=near.end, resumed=self._reach(near, want.resumed))
+                seconds = self._prefill(rest.resumed, len(want.digests))
+                waiter.lookups = [store.find(rest, seconds) for store in self._stores if seconds]
+            offers = [lookup.result(_PATIENCE_SECONDS) for lookup in waiter.lookups]
+            if None in offers:
+                return True
+            route = self._choose(want, near, [offer for offer in offers if offer is not None])
+            self._note_misses(want, near, route)
         if route:
             waiter.fetch, waiter.fetched = self._start(want, route, matched, room), True
         return route is not None

@@ -27,7 +27,7 @@ class TierStack(Lower):
         self._host, self._stores = host, stores
         self._tiers: list[Tier] = [*filter(None, [host]), *stores]
         self._threads_compete, self._thread_seconds = threads_compete, 0.0
-        self._restorer = Restorer(cache.layout, cache.pool, host, stores, cost)
+        self._restorer = Restorer(cache, host, stores, cost)
 
     @property
     def busy(self) -> bool:
@@ -88,7 +88,7 @@ class TierStack(Lower):
         for tier in self._tiers:
             tier.worth.worked(engine_seconds)
         before = self._thread_seconds
-        self._thread_seconds = sum(store.thread_seconds for store in self._stores)
+        self._thread_seconds = sum(store.writer.thread_seconds for store in self._stores)
         return (self._thread_seconds - before) * self._threads_compete
 
     def states(self) -> list[TierState]:

@@ -23,11 +23,6 @@ class StoredTier(Tier):
     def busy(self) -> bool:
         return self._reader.busy or self.writer.busy
 
-    @property
-    def thread_seconds(self) -> float:
-        """CPU time spent on lookups and writes, which are the tax."""
-        return self._reader.lookup_cpu_seconds + self.writer.thread_seconds
-
     def keys(self) -> list[int]:
         return self._holdings.keys()
 

@@ -12,7 +12,7 @@ ALLOWANCE_SECONDS = 0.5
 # Hits of long ago must not pay for hours of useless writing.
 _MOST_SECONDS = 30.0
 # The share of the engine's time that a tier may spend on writing with no hit to show for it.
-_EXPLORING = 0.002
+_EXPLORING = 0.001
 # A tier that lost to recomputing is measured again, at up to this share of the time recomputed.
 _RETRYING = 0.02
 # One unwritten block in this many is remembered.
