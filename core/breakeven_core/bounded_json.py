@@ -8,16 +8,18 @@ real prompts nothing: a context of a million tokens holds fewer.
 from breakeven_core.errors import RequestError
 
 MOST_DEPTH = 64
-MOST_BRACKETS = 500_000
-MOST_COMMAS = 2_000_000
+MOST_MARKS = 300_000
+"""Of `[`, `{` and `:`. What follows one costs several times as much as a number in a list."""
+MOST_COMMAS = 1_200_000
 
 
 def require_few_values(data: bytes, what: str) -> None:
-    if len(data) > MOST_BRACKETS and (
-        data.count(b"[") + data.count(b"{") > MOST_BRACKETS or data.count(b",") > MOST_COMMAS
+    if len(data) > MOST_MARKS and (
+        data.count(b",") > MOST_COMMAS or sum(map(data.count, b"[{:")) > MOST_MARKS
     ):
         raise RequestError(
-            f"{what} is over the limit of {MOST_BRACKETS} opening brackets or {MOST_COMMAS} commas",
+            f"{what} is over the limit of {MOST_MARKS} opening brackets and colons, "
+            f"or {MOST_COMMAS} commas",
             status=413,
         )
 

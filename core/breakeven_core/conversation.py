@@ -133,9 +133,9 @@ class _Arguments:
         arguments = call["function"].get("arguments") or {}
         if isinstance(arguments, str):
             self._marks += sum(map(arguments.count, "[{,"))
-            if self._marks > bounded_json.MOST_BRACKETS:
+            if self._marks > bounded_json.MOST_MARKS:
                 raise RequestError(
-                    f"the tool calls' arguments are over the limit of {bounded_json.MOST_BRACKETS} "
+                    f"the tool calls' arguments are over the limit of {bounded_json.MOST_MARKS} "
                     "brackets and commas",
                     param="messages",
                 )

@@ -9,14 +9,15 @@ import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from functools import lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from breakeven_engine.messages import UseTokenizer
 from breakeven_engine.sequence import Sequence
 
-_LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)  # about 2 kB a state
+_LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)  # about 20 MB
+_MOST_COMPILED = 32
+_MOST_RESTARTS = 2
 # A step waits this long for the masks that the last one made due. Most take under 0.1 ms.
 _PATIENCE_SECONDS = 0.002
 _SLOW_SECONDS = 0.005
@@ -31,17 +32,17 @@ class _Unfollowable(Exception):
 class _Guide:
     """One request's place in its grammar. Only one thread at a time has it."""
 
+    key: tuple[str, str]
+    """Its salt and grammar. Timing must not tell one tenant of another's schemas."""
+    compiled: LLMatcher | None = None
     matcher: LLMatcher | None = None
-    """Until the first token, the compiled grammar that other requests share."""
-    started: bool = False
     slow: bool = False
+    restarts: int = 0
 
-    def after(self, token: int) -> bytes:
+    def after(self, tokens: list[int]) -> bytes:
         assert self.matcher
         begun = time.thread_time()
-        if not self.started:
-            self.matcher, self.started = self.matcher.deep_copy(), True
-        self.matcher.consume_token(token)
+        self.matcher.consume_tokens(tokens)
         mask = _mask(self.matcher)
         self.slow = time.thread_time() - begun > _SLOW_SECONDS
         return mask
@@ -53,7 +54,7 @@ class Guides:
         self._guides: dict[Sequence, _Guide] = {}
         self._masks: dict[Sequence, Future[bytes]] = {}
         self._fresh: list[Future[bytes]] = []
-        self._compiled = lru_cache(maxsize=32)(self._compile)
+        self._compiled: dict[tuple[str, str], LLMatcher] = {}
 
     def __len__(self) -> int:
         return len(self._guides)
@@ -67,19 +68,14 @@ class Guides:
             self._tokenizer = f"this model's tokenizer cannot be guided: {error}"
 
     def start(self, sequence: Sequence, grammar: str) -> None:
-        guide = self._guides[sequence] = _Guide()
-
-        def first_mask() -> bytes:
-            guide.matcher, mask = self._compiled(grammar)
-            return mask
-
         sequence.guided = True
-        self._masks[sequence] = self._compiling.submit(first_mask)
+        guide = self._guides[sequence] = _Guide((sequence.salt, grammar))
+        self._masks[sequence] = self._compiling.submit(self._begin, guide, [])
 
     def advance(self, sequence: Sequence, token: int) -> None:
         guide = self._guides[sequence]
         lane = self._slow if guide.slow else self._quick
-        self._masks[sequence] = mask = lane.submit(guide.after, token)
+        self._masks[sequence] = mask = lane.submit(guide.after, [token])
         if lane is self._quick:
             self._fresh.append(mask)
 
@@ -100,14 +96,30 @@ class Guides:
             try:
                 sequence.mask = self._masks.pop(sequence).result()
             except _Unfollowable as error:
-                stuck.append((sequence, str(error)))
+                guide = self._guides[sequence]
+                if guide.restarts == _MOST_RESTARTS:
+                    stuck.append((sequence, str(error)))
+                    continue
+                guide.restarts += 1
+                reply = sequence.tokens[sequence.prompt_tokens :].tolist()
+                self._masks[sequence] = self._compiling.submit(self._begin, guide, reply)
         return stuck
 
-    def _compile(self, grammar: str) -> tuple[LLMatcher, bytes]:
+    def _begin(self, guide: _Guide, tokens: list[int]) -> bytes:
+        """Copies of a matcher share its lexer, which learns from each and fails for all once full.
+
+        So a guide that has failed goes on from a newer one.
+        """
         if isinstance(self._tokenizer, str):
             raise _Unfollowable(self._tokenizer)
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
-        return matcher, _mask(matcher)
+        compiled = self._compiled.pop(guide.key, None)
+        if compiled is None or compiled is guide.compiled:
+            compiled = LLMatcher(self._tokenizer, guide.key[1], log_level=0, limits=_LIMITS)
+        self._compiled[guide.key] = compiled
+        if len(self._compiled) > _MOST_COMPILED:
+            del self._compiled[next(iter(self._compiled))]
+        guide.compiled, guide.matcher = compiled, compiled.deep_copy()
+        return guide.after(tokens)
 
 
 def _mask(matcher: LLMatcher) -> bytes:

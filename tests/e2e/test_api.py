@@ -178,10 +178,11 @@ REFUSED = [
     ({"logit_bias": {"272": 1}}, "beyond the vocabulary"),
     ({"logit_bias": {"-1": 1}}, "logit_bias.-1"),
     ({"metadata": nested(64)}, "limit of 64 levels"),
-    ({"metadata": [[]] * 600_000}, "limit of 500000 opening brackets"),
+    ({"metadata": [0] * 1_300_000}, "1200000 commas"),
+    ({"metadata": [[]] * 600_000}, "limit of 300000 opening brackets"),
     (dict.fromkeys(map(str, range(300))), "limit of 256 fields"),
     (called_with(json.dumps(nested(65))), "limit of 64 levels"),
-    (called_with("[" + "[]," * 300_000 + "[]]"), "limit of 500000 brackets"),
+    (called_with("[" + "[]," * 200_000 + "[]]"), "limit of 300000 brackets"),
     (schema({"enum": ["a" * 600_000]}), "limit of 512 KiB"),
     (schema({"type": "array", "uniqueItems": True}), "response_format.*uniqueItems"),
     (schema({"$ref": "#/$defs/d0", "$defs": CHAIN}), "response_format"),
@@ -201,7 +202,7 @@ def test_what_is_unsupported_or_past_a_limit_is_refused_by_name(api, fields, cau
 
 def test_a_body_over_the_limit_or_nested_without_end_is_refused(api):
     assert api.http.post(CHAT, content=b" " * (33 << 20)).status_code == 413
-    reply = api.http.post(CHAT, content=b'{"a":' + b"[" * 400_000)
+    reply = api.http.post(CHAT, content=b'{"a":' + b"[" * 200_000)
     assert "limit of 64 levels" in reply.json()["error"]["message"]
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLParserLimits
 from tokenizers import Tokenizer
 from transformers import RepetitionPenaltyLogitsProcessor
 
@@ -121,3 +121,17 @@ def test_a_grammar_that_fails_ends_its_request_with_the_cause(tiny):
     driver.run()
     assert "missing" in broken.outputs[-1].error and good.tokens[-1] == END
     assert not driver.engine.guides
+
+
+def test_no_reply_fails_for_what_earlier_ones_left_in_their_shared_lexer(tiny, monkeypatch):
+    monkeypatch.setattr(guides, "_LIMITS", LLParserLimits(max_lexer_states=600))
+    grammar = LLMatcher.grammar_from_regex("[a-f]{0,20}[a-c][a-f]{20}")
+    driver, compiled = guided_driver(tiny("llama")), set()
+    for seed in range(160):
+        reply = submit_guided(driver, seed, grammar)
+        driver.run()
+        assert reply.tokens[-1] == END
+        compiled |= set(driver.engine.guides._compiled.values())
+        if len(compiled) == 3:
+            return
+    pytest.fail("the lexer never filled up")

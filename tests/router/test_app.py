@@ -62,7 +62,7 @@ async def test_the_engines_own_paths_are_not_proxied(start_engines, start_router
         (b"", 400, "JSON object"),
         (b"[1]", 400, "JSON object"),
         (b'{"prompt": "\xff"}', 400, "UTF-8"),
-        (b'{"prompt": ' + b"[" * 100_000, 400, "JSON object"),
+        (b'{"prompt": ' + b"[" * 100_000, 400, "limit of 64 levels"),
         (b'{"model": "other", "prompt": "hi"}', 404, "choose from: tiny, alias"),
         (b'{"model": ["tiny"], "prompt": "hi"}', 404, "not served here"),
         (b'{"prompt": "hi", "cache_salt": 7}', 400, "cache_salt"),

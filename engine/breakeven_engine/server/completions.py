@@ -78,7 +78,7 @@ class Completions:
     async def serve(self, request: web.Request, *, chat: bool) -> web.StreamResponse:
         arrived = time.perf_counter()
         with self._admission.ticket() as ticket:
-            data = await serving.read_body(request)
+            data = await _read(request)
             ticket.hold(1, len(data))
             job = await self._prepare(*_split(request, data), chat, arrived)
             del data
@@ -110,7 +110,7 @@ class Completions:
         limit = self._worker.state.max_model_len
         rules = options.samplings(len(tokens), limit, self.end_tokens, demands.bias)
         if demands.grammar:
-            await self._vetting.require_sound(demands.grammar, demands.grammar_field)
+            await self._vetting.require_sound(demands.grammar, salt, demands.grammar_field)
         ids = tokens.tobytes()
         submits = [
             Submit(next(self._ids), ids, rule, salt, prompt.resume_points, demands.grammar)
@@ -190,6 +190,14 @@ class Completions:
             raise RequestError(
                 f"the {param} has a token id beyond the vocabulary of {size}", param=param
             )
+
+
+async def _read(request: web.Request) -> bytes:
+    """Only a router's handoff may take a body past the limit."""
+    declared = request.content_length or 0
+    if declared > serving.MAX_BODY_BYTES and HANDOFF_HEADER not in request.headers:
+        raise web.HTTPRequestEntityTooLarge(serving.MAX_BODY_BYTES, declared)
+    return await serving.read_body(request)
 
 
 def _split(request: web.Request, data: bytes) -> tuple[Body, Handoff | None]:

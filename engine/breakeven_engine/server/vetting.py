@@ -28,8 +28,8 @@ class Vetting:
         self._lane = ThreadPoolExecutor(1, "vetting")
         self._process: subprocess.Popen[bytes] | None = None
 
-    async def require_sound(self, grammar: str, param: str) -> None:
-        key = hashlib.sha256(grammar.encode()).digest()
+    async def require_sound(self, grammar: str, salt: str, param: str) -> None:
+        key = hashlib.sha256(json.dumps([salt, grammar]).encode()).digest()
         verdict = self._verdicts.pop(key, None)
         if verdict is None:
             loop = asyncio.get_running_loop()
