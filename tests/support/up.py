@@ -16,13 +16,13 @@ import yaml
 BREAKEVEN = [sys.executable, "-m", "breakeven_cli"]
 
 
-def breakeven(*arguments, **environment):
+def breakeven(*arguments, timeout=400, **environment):
     return subprocess.run(
         [*BREAKEVEN, *map(str, arguments)],
         capture_output=True,
         text=True,
         env=os.environ | environment,
-        timeout=400,
+        timeout=timeout,
     )
 
 
@@ -78,12 +78,12 @@ class Up:
     def log(self):
         return self._log.read_text()
 
-    def wait_until_ready(self):
+    def wait_until_ready(self, seconds=180):
         def announced():
             assert self.process.poll() is None, self.log
             return re.search(r"at (http://\S+)/v1", self.log)
 
-        self.client.base_url = self.url = until(announced)[1]
+        self.client.base_url = self.url = until(announced, seconds)[1]
         return self
 
     def status(self, name):

@@ -64,7 +64,8 @@ class Passage:
         relearning = boot.relearning(self._arrived)
         additions = prepare(path, body, root, want_ids=want_ids, report_hits=relearning)
         self._reader = ReplyReader(additions, has_ids=want_ids)
-        return HashedPrompt(body, Prompt(self._tokens), salt), msgspec.json.encode(body)
+        sizes = {name: value for name, value in body.items() if isinstance(value, int)}
+        return HashedPrompt(sizes, Prompt(self._tokens), salt), msgspec.json.encode(body)
 
     def _answer(self, upstream: aiohttp.ClientResponse, body: bytes) -> web.Response:
         if upstream.status == 501 or (upstream.status == 404 and b'"error"' not in body):

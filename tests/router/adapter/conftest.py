@@ -76,3 +76,10 @@ def start_pod(stack, session, model, prompter):
         return pod
 
     return start
+
+
+@pytest.fixture(autouse=True)
+def quick_heartbeat(monkeypatch):
+    monkeypatch.setattr("breakeven_router.adapter.publisher._HEARTBEAT_SECONDS", 0.01)
+    monkeypatch.setattr("breakeven_router.adapter.publisher._GATHER_SECONDS", 0.005)
+    monkeypatch.setattr("breakeven_router.adapter.watch._READ_SECONDS", 0.1)
