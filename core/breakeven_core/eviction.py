@@ -30,9 +30,9 @@ def path_rank(
     checkpoint_blocks: int,
 ) -> int:
     """The rank of a request's blocks. Call it once for each request; see `Recurrence.observe`."""
-    if checkpoint_blocks:  # a hit needs a checkpoint, which on average lives this much less
-        room >>= _LEAST_DENSE // 2
-    return density_rank(blocks, checkpoint_blocks) + recurrence.observe(blocks, key_at, room)
+    # A hybrid's hit needs a checkpoint, which lives as long as its blocks or several times less.
+    rooms = (room, room // 4) if checkpoint_blocks else (room,)
+    return density_rank(blocks, checkpoint_blocks) + recurrence.observe(blocks, key_at, rooms)
 
 
 class EvictionOrder:

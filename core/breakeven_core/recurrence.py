@@ -7,7 +7,7 @@ that fill the cache (Che's approximation), and the best pair is used. Time is co
 """
 
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import log2
 
 import numpy as np
@@ -45,8 +45,11 @@ class Recurrence:
         self._stored = np.zeros(2)
         self._returned = np.zeros((2, len(_AGES)))
 
-    def observe(self, blocks: int, key_at: Callable[[int], int], room: int) -> int:
-        """A prompt's handicap. `key_at` takes a block's position; `room` is for idle blocks."""
+    def observe(self, blocks: int, key_at: Callable[[int], int], rooms: Sequence[int]) -> int:
+        """A prompt's handicap. `key_at` takes a block's position.
+
+        It is chosen for the mean hits of caches that hold each of `rooms` idle blocks.
+        """
         if not blocks:
             return 0
         self._now += 1
@@ -66,18 +69,19 @@ class Recurrence:
         if 2 * len(self._seen) * _LANDMARK_BYTES > self.max_bytes:
             self._seen, self._seen_earlier = {}, self._seen
         if self._now % _REVIEW_REQUESTS == 0:
-            self._review(room)
+            self._review(rooms)
         return 0 if repeats else self.handicap
 
-    def _review(self, room: int) -> None:
+    def _review(self, rooms: Sequence[int]) -> None:
         hits = self._returned.cumsum(axis=1)
         held = (np.maximum(self._stored[:, None] - hits, 0) * _WIDTHS).cumsum(axis=1)
         lifetimes, gains = [], []
         for handicap in range(MOST_HANDICAP + 1):
             sooner = _AGES / 2**handicap
             filled = (np.interp(sooner, _AGES, held[0]) + held[1]) / self._requests
-            lifetimes.append(np.interp(room, filled, _AGES))
-            gains.append(np.interp(room, filled, np.interp(sooner, _AGES, hits[0]) + hits[1]))
+            lifetimes.append(np.interp(max(rooms), filled, _AGES))
+            both = np.interp(sooner, _AGES, hits[0]) + hits[1]
+            gains.append(np.interp(rooms, filled, both).mean())
         gains[0] += _LEAST_GAIN * self._stored.sum()
         self.handicap = int(np.argmax(gains))
         memory = max(_MEMORY_LIFETIMES * lifetimes[0], _LEAST_MEMORY_REQUESTS)

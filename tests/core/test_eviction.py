@@ -47,7 +47,7 @@ def test_it_returns_to_lru_when_the_traffic_changes():
     for phase in ([*documents(500, 1), *scan(500, 0, 1)], pairs(500, 1, 2)):
         for prompt in sorted(phase):
             keys = np.frombuffer(prompt.keys, KEY)
-            recurrence.observe(len(keys), keys.item, 8000)
+            recurrence.observe(len(keys), keys.item, [8000])
         handicaps.append(recurrence.handicap)
     assert handicaps == [MOST_HANDICAP, 0]
 
