@@ -36,6 +36,9 @@ class CostFit:
             shapes, seconds, counts = samples[:, :-2], samples[:, -2], samples[:, -1]
             weights = np.sqrt(counts) / np.maximum(seconds, 1e-6)  # relative errors
             fitted = _non_negative_fit(shapes * weights[:, None], seconds * weights)
+            if (prompts := shapes[:, 1] > 0).any() and not fitted[1:3].any():
+                # A few noisy timings can make prefill look free, and then no hit would seem to pay.
+                fitted[1] = (seconds[prompts] / shapes[prompts, 1]).min()
             self._model = CostModel(*fitted.tolist())
             self._stale = False
 

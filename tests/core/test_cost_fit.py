@@ -33,3 +33,11 @@ def test_no_cost_is_negative_whatever_the_timings():
         fit.add(mixed_step(rng), rng.random())
         fit.refit()
         assert min(msgspec.structs.astuple(fit.model)) >= 0
+
+
+def test_noisy_timings_never_make_prefill_free():
+    fit = CostFit()
+    for tokens, seconds in ((32, 0.3), (128, 0.2), (512, 0.1)):
+        fit.add(StepShape(prefill_tokens=tokens, prefill_pairs=tokens**2 / 2), seconds)
+    fit.refit()
+    assert fit.model.prefill(0, 512) == pytest.approx(0.1)
