@@ -44,6 +44,7 @@ def create_app(
             web.get("/v1/models", router.models),
             web.get("/healthz", router.health),
             web.get("/readyz", router.readiness),
+            web.get("/health", router.readiness),  # what guidellm and other tools for vLLM probe
             web.get("/metrics", router.metrics),
             web.get(TRAFFIC_PATH, router.traffic),
         ]
