@@ -1356,8 +1356,11 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
   - apiGroups: [breakeven.dev]
-    resources: [servedmodels, servedmodels/scale, cachebenchmarks]
+    resources: [servedmodels, cachebenchmarks]
     verbs: [get, list, watch]
+  - apiGroups: [breakeven.dev]
+    resources: [servedmodels/scale]
+    verbs: [get]
 ---
 # Source: breakeven/templates/user-roles.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -1371,8 +1374,11 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-edit: "true"
 rules:
   - apiGroups: [breakeven.dev]
-    resources: [servedmodels, servedmodels/scale, cachebenchmarks]
+    resources: [servedmodels, cachebenchmarks]
     verbs: [create, update, patch, delete, deletecollection]
+  - apiGroups: [breakeven.dev]
+    resources: [servedmodels/scale]
+    verbs: [update, patch]
 
 ---
 # Source: breakeven/templates/rbac.yaml

@@ -6,6 +6,9 @@ from breakeven_core.benchmark import BenchSummary, Effect
 from breakeven_core.cost import CostModel
 from breakeven_core.decision import Taxes
 
+# Noise that could hide more than this says nothing, and the benchmark must be run again.
+_MOST_HIDDEN_TAX = 0.1
+
 
 class Measurement(NamedTuple):
     taxes: Taxes
@@ -13,12 +16,18 @@ class Measurement(NamedTuple):
 
     @classmethod
     def of(cls, summary: BenchSummary) -> "Measurement | None":
-        """At the highest concurrency. None if something other than caching moved the times."""
+        """At the highest concurrency. None if the run was too disturbed to tell."""
         result = max(summary.results, key=lambda each: each.concurrency, default=None)
-        if not result or result.throughput.verdict == "ControlFailed":
+        if not result or not _is_conclusive(result.throughput):
             return None
         cost = summary.cost and CostModel(**summary.cost.model_dump(by_alias=False))
         return cls(Taxes(_tax(result.throughput), _tax(result.ttft)), cost)
+
+
+def _is_conclusive(effect: Effect) -> bool:
+    if effect.verdict == "TaxWithinNoise":
+        return effect.tax.high is not None and effect.tax.high <= _MOST_HIDDEN_TAX
+    return effect.verdict == "TaxMeasured"
 
 
 def _tax(effect: Effect) -> float:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import ConfigDict, Field, StringConstraints, field_validator
 
 from breakeven_core.errors import ConfigError
-from breakeven_core.settings import Schema
+from breakeven_core.settings import EngineSettings, Schema
 from breakeven_core.vllm import RESERVED_FLAGS, check_arguments
 from breakeven_core.workload import admitted_if
 
@@ -43,7 +43,7 @@ class _Only(NamedTuple):
     field: str
     runtime: str
     advice: str = ""
-    default: str | int | None = None
+    default: str | None = None
     """For a field that the API server fills in: the value that asks for nothing."""
 
     @property
@@ -64,7 +64,7 @@ _RULES = (
     _Only("engine.kvCacheTokens", "Breakeven", ": give vLLM --kv-cache-memory-bytes in vllm.args"),
     _Only("engine.hostCacheSize", "Breakeven", ": give vLLM --kv-offloading-size in vllm.args"),
     _Only("engine.diskCachePath", "Breakeven"),
-    _Only("engine.diskCacheSize", "Breakeven", default="32Gi"),
+    _Only("engine.diskCacheSize", "Breakeven", default=EngineSettings().disk_cache_size),
     _Only("engine.sharedCacheUrl", "Breakeven"),
     _Only("diskCacheVolume", "Breakeven"),
     _Only("sharedCacheSecret", "Breakeven"),

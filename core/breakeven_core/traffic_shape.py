@@ -10,6 +10,9 @@ MIN_REQUESTS = 50
 # Between one stream and eight, vLLM's tax on a small hybrid went from 7.5% to 25%.
 FAR_RATIO = 3.0
 _MEMORY_SECONDS = 86_400
+# On an H100, a decode step of an 8B model takes as long as about 250 prompt tokens.
+_PROMPT_TOKENS_PER_STEP = 250
+_STEPS_PER_ARM, _MOST_REPEATS = 200, 3
 _LIMITS = {"prompt_tokens": (32, 1 << 20), "output_tokens": (1, 1 << 16), "concurrency": (1, 4096)}
 
 
@@ -24,7 +27,10 @@ class TrafficShape(NamedTuple):
 
     def as_settings(self) -> BenchSettings:
         """A single stream is measured too: a cost model needs two batch sizes."""
+        # Short requests are repeated, or an arm would be over too soon to be timed well.
+        steps = self.output_tokens + self.prompt_tokens // _PROMPT_TOKENS_PER_STEP
         return BenchSettings(
+            requests_per_stream=min(math.ceil(_STEPS_PER_ARM / steps), _MOST_REPEATS),
             prompt_tokens=self.prompt_tokens,
             output_tokens=self.output_tokens,
             concurrency=sorted({1, self.concurrency}),

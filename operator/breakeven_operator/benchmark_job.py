@@ -7,7 +7,7 @@ from breakeven_core.benchmark import BenchSettings
 from breakeven_core.cache_benchmark import CacheBenchmark
 from breakeven_core.resources import ServedModel, duration_seconds
 from breakeven_operator import pod_parts as parts
-from breakeven_operator.kinds import CACHE_BENCHMARK, JOB, Object, Owner
+from breakeven_operator.kinds import CACHE_BENCHMARK, JOB, NETWORK_POLICY, Object, Owner
 from breakeven_operator.pods import engine_host
 from breakeven_operator.vllm_pods import vllm_host
 
@@ -55,6 +55,12 @@ def job(
         "template": _ending_with(main, template),
     }
     return JOB.new(owner.child_metadata(JOB_SUFFIX, "benchmark"), spec=fields)
+
+
+def fence(owner: Owner) -> Object:
+    """Nothing needs to reach the pod, and vLLM's ranks may meet on a port that is open to all."""
+    spec = {"podSelector": {"matchLabels": owner.selector("benchmark")}, "policyTypes": ["Ingress"]}
+    return NETWORK_POLICY.new(owner.child_metadata(JOB_SUFFIX, "benchmark"), spec=spec)
 
 
 def _relay() -> Object:

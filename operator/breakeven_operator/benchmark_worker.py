@@ -9,6 +9,7 @@ from breakeven_operator.kept_templates import vllm_image
 from breakeven_operator.kinds import (
     DEPLOYMENT,
     JOB,
+    NETWORK_POLICY,
     POD,
     SERVED_MODEL,
     SETUP_LABEL,
@@ -71,6 +72,7 @@ class BenchmarkWorker(Worker):
             raise Problem("Paused", f"ServedModel {model.metadata.name} is paused")
         job = benchmark_job.job(benchmark, model, image, self._context.installation)
         job["metadata"]["labels"][SETUP_LABEL] = self._setup
+        await self._writer.converge(NETWORK_POLICY, benchmark_job.fence(self.owner))
         await self._writer.converge(JOB, job)
 
     def _model(self, name: str) -> tuple[ServedModel, str]:

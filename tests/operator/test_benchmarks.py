@@ -2,7 +2,7 @@
 
 import pytest
 
-from breakeven_operator.kinds import CACHE_BENCHMARK, JOB, POD
+from breakeven_operator.kinds import CACHE_BENCHMARK, JOB, NETWORK_POLICY, POD
 from tests.support.kubernetes.processes import eventually
 
 pytestmark = pytest.mark.usefixtures("operator")
@@ -52,6 +52,9 @@ def test_a_failed_benchmark_gives_the_cause_and_is_not_run_again(cluster, model,
     start(model, concurrency=[2, 4])
     [pod] = eventually(lambda: cluster.list(POD, model.namespace, "breakeven.dev/benchmark=trial"))
     assert "breakeven.dev/model" not in pod["metadata"]["labels"]
+    fence = cluster.get(NETWORK_POLICY, model.namespace, "trial-bench")["spec"]
+    assert fence["podSelector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
+    assert (fence["policyTypes"], fence.get("ingress")) == (["Ingress"], None)
     assert pod["spec"]["containers"][0]["args"][-2:] == ["--concurrency=2", "--concurrency=4"]
 
     ended = {"exitCode": 1, "message": "loading\nerror: the prompts do not fit\n"}

@@ -58,6 +58,7 @@ def test_a_benchmark_is_shaped_like_the_traffic_and_has_a_deadline():
         (source(ended(0, 0.2), setup="another"), "Queued", True),
         (source(ended(2, 0.2, device="L4")), "OtherDevice", True),
         (source(ended(2, 0.2, verdict="ControlFailed")), "BenchmarkFailed", True),
+        (source(ended(2, 0.3, verdict="TaxWithinNoise")), "BenchmarkFailed", True),
         (source(ended(1.5)), "BenchmarkFailed", True),
         (source(ended(3), ended(1.5)), "BenchmarkFailed", False),
     ],

@@ -8,8 +8,11 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
   - apiGroups: [breakeven.dev]
-    resources: [servedmodels, servedmodels/scale, cachebenchmarks]
+    resources: [servedmodels, cachebenchmarks]
     verbs: [get, list, watch]
+  - apiGroups: [breakeven.dev]
+    resources: [servedmodels/scale]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -20,6 +23,9 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-edit: "true"
 rules:
   - apiGroups: [breakeven.dev]
-    resources: [servedmodels, servedmodels/scale, cachebenchmarks]
+    resources: [servedmodels, cachebenchmarks]
     verbs: [create, update, patch, delete, deletecollection]
+  - apiGroups: [breakeven.dev]
+    resources: [servedmodels/scale]
+    verbs: [update, patch]
 {{- end }}

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.e2e.cluster.models import NAMESPACE, claim, install
 from tests.support.kubernetes import node
 from tests.support.kubernetes.cluster import Cluster
 from tests.support.models import tiny_model
@@ -31,6 +32,19 @@ def model_files(cluster):
     for path in folder.iterdir():
         path.chmod(0o644)
     return folder
+
+
+@pytest.fixture(scope="package")
+def installed(cluster):
+    cluster.create_namespace("breakeven")
+    cluster.create_namespace(NAMESPACE)
+    install(cluster)
+
+
+@pytest.fixture(scope="package")
+def preloaded(cluster, installed, model_files):
+    """A volume that holds `/models/tiny`."""
+    return claim(cluster, "preloaded", model_files.parent)
 
 
 @pytest.fixture(autouse=True)

@@ -2,15 +2,23 @@
 
 import re
 
-import httpx
-import openai
 import pytest
 
 from breakeven_core import protocol
-from breakeven_operator.kinds import CACHE_BENCHMARK, POD, SECRET, Kind
+from breakeven_operator.kinds import CACHE_BENCHMARK, POD, SECRET
 from tests.e2e.cluster.clients import SHARED, Traffic, client_of
 from tests.e2e.cluster.conftest import set_gpus
 from tests.e2e.cluster.hub import Hub
+from tests.e2e.cluster.models import (
+    NAMESPACE,
+    PATIENCE,
+    SMALL,
+    answers,
+    ask_engine,
+    caches,
+    claim,
+    install,
+)
 from tests.e2e.cluster.prometheus import Prometheus
 from tests.support.kubernetes import images, node
 from tests.support.kubernetes.deployed import Deployed
@@ -20,33 +28,6 @@ from tests.support.kubernetes.tools import ROOT
 # The client has marked plain completions as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
-NAMESPACE = "models"
-PATIENCE = 300
-SMALL = {
-    "resources": {"requests": {"cpu": "50m"}, "limits": {"cpu": 1, "memory": "2Gi"}},
-    "engine": {"kvCacheTokens": 16384},
-    "caching": {"window": "4s", "minDwell": "0s"},
-}
-
-
-def install(cluster, *values):
-    values = (f"image.registry={images.REGISTRY}", *values)
-    cluster.install_chart("--wait", *(f"--set={value}" for value in values))
-
-
-def claim(cluster, name, folder):
-    room = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
-    size = {"storage": "1Gi"}
-    volume = {**room, "capacity": size, "hostPath": {"path": str(folder)}}
-    request = {**room, "resources": {"requests": size}, "volumeName": name}
-    cluster.apply(
-        Kind("PersistentVolume", "v1", "").new({"name": name}, spec=volume),
-        Kind("PersistentVolumeClaim", "v1", "").new(
-            {"name": name, "namespace": NAMESPACE}, spec=request
-        ),
-    )
-    return {"claimName": name}
-
 
 @pytest.fixture(scope="module")
 def hub(model_files):
@@ -55,11 +36,8 @@ def hub(model_files):
 
 
 @pytest.fixture(scope="module")
-def models(cluster, model_files, hub):
+def models(cluster, installed, preloaded, hub):
     """`chat` comes from a private Hub model and keeps its download. `docs` never asks a Hub."""
-    cluster.create_namespace("breakeven")
-    cluster.create_namespace(NAMESPACE)
-    install(cluster)
     cluster.apply(
         SECRET.new({"name": "hub", "namespace": NAMESPACE}, stringData={"token": "hf_private"})
     )
@@ -72,12 +50,13 @@ def models(cluster, model_files, hub):
         servedNames=["acme/tiny"],
     )
     docs = Deployed(cluster, NAMESPACE, "docs", model="/models/tiny", gpus=0, **SMALL).apply(
-        modelVolume=claim(cluster, "preloaded", model_files.parent), router={"replicas": 1}
+        modelVolume=preloaded, router={"replicas": 1}
     )
     for model in (chat, docs):
         model.wait_for("Ready", "Serving", PATIENCE)
         eventually(lambda model=model: answers(model, None) == 200)
-    return chat, docs
+    yield chat, docs
+    cluster.delete(chat.path)
 
 
 @pytest.fixture(scope="module")
@@ -89,28 +68,6 @@ def chat(models):
 def prometheus(cluster):
     with Prometheus(cluster) as prometheus:
         yield prometheus
-
-
-def answers(model, key):
-    try:
-        with client_of(model, key) as client:
-            return client.models.with_raw_response.list().status_code
-    except openai.APIError as error:
-        return getattr(error, "status_code", None)
-
-
-def ask_engine(pod, path, token):
-    url = f"http://{pod['status']['podIP']}:8000{path}"
-    return httpx.get(url, headers={"Authorization": f"Bearer {token}"}, trust_env=False)
-
-
-def caches(model, enabled):
-    """Whether the status and every engine agree on this mode."""
-    token = model.cluster.secret(NAMESPACE, f"{model.name}-engine-token")["token"]
-    states = [ask_engine(pod, protocol.STATE_PATH, token).json() for pod in model.pods("engine")]
-    return {model.status["caching"]["enabled"], *(state["caching"] for state in states)} == {
-        enabled
-    }
 
 
 def test_two_models_decide_for_themselves_and_no_pod_restarts(prometheus, models):
