@@ -16,8 +16,8 @@ from breakeven_engine.runner.transfer import to_device
 from breakeven_engine.sequence import NO_SLOT, Chunk, Sequence
 
 _BANNED = -1e30  # the top-k kernel would make a NaN of −∞
-# A count is 1 for a token of the prompt, plus this for each time that the reply has it.
-_IN_REPLY = 2
+# A count is the times that the reply has a token, plus this if the prompt has it.
+_IN_PROMPT = 0.5
 
 
 def steers(sequence: Sequence) -> bool:
@@ -27,8 +27,9 @@ def steers(sequence: Sequence) -> bool:
 class Steering:
     def __init__(self, rows: int, vocab: int, device: torch.device, kernels: Kernels) -> None:
         self._device, self._kernels = device, kernels
-        self._counts = torch.empty(rows, vocab, dtype=torch.int32, device=device)
-        self._bits = 1 << torch.arange(8, dtype=torch.uint8, device=device)
+        self._counts = torch.empty(rows, vocab, dtype=torch.float32, device=device)
+        bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+        self._bans_of_byte = to_device(np.where(bits, 0, _BANNED).astype(np.float32), device)
 
     def sample(self, chunks: list[Chunk], logits: Tensor) -> Tensor:
         """`logits` is a float32 copy, which this changes."""
@@ -37,12 +38,13 @@ class Steering:
         self._bias(sequences, logits)
         if penalized:
             places, rows = self._ints([penalized, [sequences[i].row for i in penalized]])
-            logits[places] = self._penalize([sequences[i] for i in penalized], logits[places], rows)
+            penalties = self._penalties([sequences[i] for i in penalized], logits, places, rows)
+            logits.index_add_(0, places, penalties)
         self._mask(sequences, logits)
         rules, positions = [each.sampling for each in sequences], [chunk.end for chunk in chunks]
         tokens = sample(logits, rules, positions, self._kernels)
         if penalized:
-            self._counts[rows, tokens[places]] += _IN_REPLY
+            self._counts[rows, tokens[places]] += 1
         return tokens
 
     def run_largest_step(self, logits: Tensor) -> None:
@@ -67,29 +69,31 @@ class Steering:
             0, to_device(np.concatenate(places), self._device), to_device(amounts, self._device)
         )
 
-    def _penalize(self, sequences: list[Sequence], logits: Tensor, rows: Tensor) -> Tensor:
+    def _penalties(
+        self, sequences: list[Sequence], logits: Tensor, places: Tensor, rows: Tensor
+    ) -> Tensor:
+        """What to add. On a CPU, arithmetic is several times as fast as `where` and comparisons."""
         for sequence in sequences:
             if not sequence.counted:
                 self._count(sequence)
         rules = [each.sampling for each in sequences]
         amounts = [(r.repetition_penalty, r.frequency_penalty, r.presence_penalty) for r in rules]
-        repetition, frequency, presence = to_device(np.array(amounts, np.float32), self._device).T
-        counts = self._counts[rows]
-        if any(rule.repetition_penalty != 1 for rule in rules):
-            factors = torch.where(logits > 0, 1 / repetition[:, None], repetition[:, None])
-            logits *= factors.masked_fill_(counts == 0, 1)
+        columns = to_device(np.array(amounts, np.float32), self._device).T[:, :, None]
+        (repetition, frequency, presence), counts = columns, self._counts.index_select(0, rows)
+        own = logits.index_select(0, places)
+        out = own.clamp(min=0).mul_(1 / repetition - 1).addcmul_(own.clamp_(max=0), repetition - 1)
+        out *= torch.div(counts, _IN_PROMPT, out=own).clamp_(max=1)
         if any(rule.frequency_penalty or rule.presence_penalty for rule in rules):
-            times = counts.floor_divide_(_IN_REPLY).float()
-            logits.addcmul_(times, frequency[:, None], value=-1)
-            logits.addcmul_(times.clamp_(max=1), presence[:, None], value=-1)
-        return logits
+            out.addcmul_(counts.floor_(), frequency, value=-1)
+            out.addcmul_(counts.clamp_(max=1), presence, value=-1)
+        return out
 
     def _count(self, sequence: Sequence) -> None:
         """When it gets a row. None of its tokens is on the way then."""
         tokens = np.array(sequence.tokens, np.int64)
         reply = tokens[sequence.prompt_tokens :]
-        counts = _IN_REPLY * np.bincount(reply, minlength=self._counts.shape[1]).astype(np.int32)
-        counts[tokens[: sequence.prompt_tokens]] |= 1
+        counts = np.bincount(reply, minlength=self._counts.shape[1]).astype(np.float32)
+        counts[tokens[: sequence.prompt_tokens]] += _IN_PROMPT  # once, however often it is there
         self._counts[sequence.row] = to_device(counts, self._device)
         sequence.counted = True
 
@@ -100,9 +104,8 @@ class Steering:
         for sequence in sequences:
             sequence.mask = None
         masks = np.frombuffer(bytearray().join(guided.values()), np.uint8).reshape(len(guided), -1)
-        allowed = (to_device(masks, self._device)[:, :, None] & self._bits).flatten(1)
-        places = self._ints(list(guided))
-        logits[places] = logits[places].masked_fill_(allowed[:, : logits.shape[1]] == 0, _BANNED)
+        bans = torch.embedding(self._bans_of_byte, to_device(masks, self._device).int()).flatten(1)
+        logits.index_add_(0, self._ints(list(guided)), bans[:, : logits.shape[1]])
 
     def _ints(self, values: list[int] | list[list[int]]) -> Tensor:
         return to_device(np.array(values, np.int64), self._device)

@@ -31,6 +31,9 @@ _WORKER_ENVIRONMENT = {
     # Or glibc hands a step's tensors back to the kernel, and the next step faults them in again.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+    # oneDNN and torch keep the code for each shape of product. Their 1,024 take over 500 MiB.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256",
+    "LRU_CACHE_CAPACITY": "256",
 }
 
 
