@@ -40,6 +40,8 @@ def as_completion(path: str, body: Body, *, knows_tools: bool) -> Body | None:
                 chat["max_tokens"], tools = body.get("max_output_tokens"), body.get("tools") or []
             case _:
                 return None
+        if path != "/v1/responses":  # there vLLM makes the calls itself
+            chat["messages"] = list(map(_with_ordered_calls, chat["messages"]))
         return {**chat, "tools": [_tool(tool) for tool in tools] if knows_tools else None}
     except (LookupError, TypeError, AttributeError, ValueError):
         return None
@@ -51,6 +53,15 @@ def _tool(function: Body) -> Body:
     if function.get("strict") is not None:
         fields["strict"] = function["strict"]
     return {"type": "function", "function": fields}
+
+
+def _with_ordered_calls(message: Body) -> Body:
+    """Some templates write a call out whole."""
+    calls = [
+        {"id": call["id"], "function": dict(sorted(call["function"].items())), "type": "function"}
+        for call in message.get("tool_calls") or ()
+    ]
+    return {**message, "tool_calls": calls} if calls else message
 
 
 def _call(call_id: str, name: str, arguments: str) -> Body:
