@@ -18,6 +18,7 @@ import uvloop
 from aiohttp import web
 
 from benchmarks.routing.engine import SimulatedEngine
+from benchmarks.routing.front import loads_response, tokens_response
 from breakeven_core import protocol, serving
 from breakeven_core.hashing import as_tokens
 from breakeven_engine.messages import Sampling, Submit
@@ -114,24 +115,10 @@ class Server:
         return serving.models_response(["model"], 0)
 
     async def _loads(self, _):
-        """smg reads this, in SGLang's shape."""
-        load, capacity = self._state.load, self._state.layout.capacity_blocks
-        report = {
-            "dp_rank": 0,
-            "num_running_reqs": load.running,
-            "num_waiting_reqs": load.waiting,
-            "num_total_reqs": load.running + load.waiting,
-            "num_used_tokens": load.used_blocks * BLOCK,
-            "max_total_num_tokens": capacity * BLOCK,
-            "token_usage": load.used_blocks / capacity,
-            "max_running_requests": 256,
-        }
-        return serving.json_response({"dp_rank_count": 1, "loads": [report]})
+        return loads_response(self._state)
 
     async def _tokenize(self, request):
-        """vllm-router asks for this, in vLLM's shape."""
-        tokens = _tokens(serving.parse_body(await request.read())).tolist()
-        return serving.json_response({"count": len(tokens), "tokens": tokens})
+        return tokens_response(_tokens(serving.parse_body(await request.read())))
 
     async def _complete(self, request):
         data = await request.read()
