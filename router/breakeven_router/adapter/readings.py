@@ -65,7 +65,8 @@ class Reading:
         if not self.hybrid:  # with several groups of layers, a token takes a block in each
             tokens = min(tokens, int(settings.get("kv_cache_size_tokens", tokens)))
         checkpoint = state_blocks * size // unit
-        return CacheLayout(seed, unit, tokens // unit, checkpoint, plain_lru=True)
+        capacity = max(tokens // unit, 1)  # an encoder has no cache at all
+        return CacheLayout(seed, unit, capacity, checkpoint, plain_lru=True)
 
 
 def read_metrics(text: str) -> Reading | None:
