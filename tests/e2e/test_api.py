@@ -141,6 +141,10 @@ def test_template_arguments_reach_the_template_and_reasoning_is_kept_apart(api):
     assert plain.choices[0].message.content == "AAAAA"
 
 
+def test_tools_made_for_vllm_find_their_health_path(api):
+    assert httpx.get(api.http.base_url.join("/health")).is_success
+
+
 def schema(rules):
     return {"response_format": {"type": "json_schema", "json_schema": {"schema": rules}}}
 
@@ -161,7 +165,8 @@ REFUSED = [
     ({"n": 128, "max_tokens": 8000, "top_logprobs": 20}, "limit of 1048576 logprobs"),
     ({"min_tokens": 5}, "min_tokens is not supported"),
     ({"echo": True}, "echo is not supported"),
-    ({"web_search_options": {"a": 1}}, "web_search_options is not supported"),
+    ({"web_search_options": {}}, "web_search_options is not supported"),
+    ({"enable_thinking": False}, "enable_thinking is not supported"),
     ({"temprature": 0}, "did you mean temperature"),
     ({"reasoning_effort": "high"}, "reasoning_effort is not supported"),
     (

@@ -7,10 +7,13 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from breakeven_core.hashing import as_tokens
 from breakeven_engine.kernels import Kernels
 from breakeven_engine.kernels.gpu import TritonKernels
 from breakeven_engine.messages import Sampling
 from breakeven_engine.runner.sampling import sample
+from breakeven_engine.runner.steering import Steering
+from breakeven_engine.sequence import NO_SLOT, Chunk, Sequence
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LOGITS = torch.randn(1, 40, generator=torch.Generator().manual_seed(0)) * 2 - 3
@@ -51,3 +54,16 @@ def test_a_seed_gives_the_same_token_in_any_batch_and_through_either_twin():
     assert sample(logits, rules, positions, Kernels()).tolist() == alone
     assert sample(logits.to(DEVICE), rules, positions, TritonKernels()).tolist() == alone
     assert alone[-1] == LOGITS.argmax()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("kernels", [Kernels, TritonKernels])
+def test_neither_twin_samples_a_token_that_a_mask_bans(kernels):
+    device = torch.device("cpu" if kernels is Kernels else DEVICE)
+    steering, mask = Steering(len(RULES), 40, device, kernels()), bytes([0, 0b110, 0, 0, 0])
+    logits = LOGITS.repeat(len(RULES), 1).to(device)
+    steering.run_largest_step(logits)
+    rules = [Sampling(1, *rule, seed=n, presence_penalty=1) for n, rule in enumerate(RULES)]
+    sequences = [Sequence(n, as_tokens([0]), 1, r, row=n, mask=mask) for n, r in enumerate(rules)]
+    chunks = [Chunk(sequence, 0, 1, True, NO_SLOT) for sequence in sequences]
+    assert set(steering.sample(chunks, logits).tolist()) <= {9, 10}

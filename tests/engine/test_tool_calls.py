@@ -230,6 +230,18 @@ def test_a_strict_tool_leaves_text_free_and_calls_bound(family):
     assert choice["message"]["content"] == (lead.strip() or None) and calls_of(choice)
 
 
+def test_allowed_tools_narrow_the_choice(family):
+    allowed = {
+        "mode": "auto",
+        "tools": [{"type": "function", "function": {"name": "book_nothing"}}],
+    }
+    choice = {"type": "allowed_tools", "allowed_tools": allowed}
+    for name, arguments in [("book", ARGUMENTS), ("book_nothing", {})]:
+        call = family.written((name, arguments)).replace(', "id": "000call_0"', "")
+        assert family.allows(call, tool_choice=choice) == (name == "book_nothing")
+    assert family.allows("Hello.", tool_choice=choice)
+
+
 def test_with_no_tool_to_choose_the_prompt_is_the_same_and_nothing_is_a_call(family):
     body = {"messages": QUESTION, "tools": TOOLS}
     assert family.text(body) == family.text(body | {"tool_choice": "none"})

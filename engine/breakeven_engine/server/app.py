@@ -12,6 +12,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from breakeven_core import protocol, serving
+from breakeven_core.engine_side import send_events
 from breakeven_core.errors import RequestError
 from breakeven_core.hub import model_folder
 from breakeven_core.prompts import Prompter
@@ -130,18 +131,7 @@ class EngineServer:
         return serving.json_response(await self._worker.set_caching(switch.enabled, switch.fill))
 
     async def _events(self, request: web.Request) -> web.StreamResponse:
-        socket = web.WebSocketResponse(compress=False, timeout=1)
-        await socket.prepare(request)
-        with self._worker.subscribe() as events:
-            reader = asyncio.create_task(socket.receive())  # answers pings, and notices a close
-            try:
-                while not reader.done() and (event := await events.get()):
-                    await socket.send_bytes(event)
-            except ConnectionError:
-                pass
-            finally:
-                reader.cancel()
-        return socket
+        return await send_events(request, self._worker.subscribe())
 
 
 def _read_model(launch: Launch) -> tuple[Prompter | None, dict[str, object]]:

@@ -13,6 +13,7 @@ import numpy as np
 from aiohttp import web
 
 from breakeven_core import serving
+from breakeven_core.engine_side import split_handoff
 from breakeven_core.errors import RequestError
 from breakeven_core.hashing import as_tokens
 from breakeven_core.prompts import Body, Prompt, Prompter
@@ -80,7 +81,7 @@ class Completions:
         with self._admission.ticket() as ticket:
             data = await _read(request)
             ticket.hold(1, len(data))
-            job = await self._prepare(*_split(request, data), chat, arrived)
+            job = await self._prepare(*split_handoff(request, data), chat, arrived)
             del data
             ticket.hold(len(job.submits), sum(len(s.tokens) + len(s.grammar) for s in job.submits))
             if job.options.stream:
@@ -105,7 +106,9 @@ class Completions:
             raise RequestError("the prompt is empty", param="prompt")
         self._require_known(np.frombuffer(tokens, np.uint32).max(), "prompt")
 
-        demands = demands_of(body, options, tokens, self._dialect, vocabulary)
+        find = partial(demands_of, body, options, tokens, self._dialect, vocabulary)
+        has_schemas = body.get("tools") or body.get("response_format")
+        demands = await asyncio.to_thread(find) if has_schemas else find()
         self._require_known(max(demands.bias, default=0), "logit_bias")
         limit = self._worker.state.max_model_len
         rules = options.samplings(len(tokens), limit, self.end_tokens, demands.bias)
@@ -198,15 +201,3 @@ async def _read(request: web.Request) -> bytes:
     if declared > serving.MAX_BODY_BYTES and HANDOFF_HEADER not in request.headers:
         raise web.HTTPRequestEntityTooLarge(serving.MAX_BODY_BYTES, declared)
     return await serving.read_body(request)
-
-
-def _split(request: web.Request, data: bytes) -> tuple[Body, Handoff | None]:
-    if HANDOFF_HEADER not in request.headers:
-        return serving.parse_body(data), None
-    try:
-        length = int(request.headers[HANDOFF_HEADER])
-        handoff = msgspec.msgpack.decode(memoryview(data)[length:], type=Handoff)
-        memoryview(handoff.tokens or bytes(4)).cast("I")
-    except (ValueError, TypeError, RecursionError, msgspec.DecodeError):
-        raise RequestError(f"the body does not match its {HANDOFF_HEADER} header") from None
-    return serving.parse_body(memoryview(data)[:length]), handoff

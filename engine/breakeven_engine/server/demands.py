@@ -28,33 +28,33 @@ class Demands:
 def demands_of(
     body: Body, options: Options, prompt: Tokens, dialect: Dialect, vocabulary: Vocabulary
 ) -> Demands:
-    functions: dict[str, Body] = {}
-    demands, must_call = Demands(Expected(Dialect("object"))), False
+    demands = Demands(Expected(Dialect("object")))
     demands.bias = {int(token): amount for token, amount in options.logit_bias.items()}
+    strict: set[str] = set()
+    must_call = narrowed = False
     if isinstance(options, ChatOptions):
         offered = {
-            tool["function"]["name"]: tool["function"] for tool in template_tools(body) or ()
+            each["function"]["name"]: each["function"] for each in template_tools(body) or ()
         }
         names, must_call = _chosen(options.tool_choice, list(offered))
-        functions = {name: offered[name] for name in names}
-        header = vocabulary.decode_with_marks(prompt[-_HEADER_TOKENS:].tolist()).rstrip()
-        opened, closed = (header.endswith(mark) for mark in dialect.thinking or ("\0", "\0"))
+        strict = {name for name in names if offered[name].get("strict")}
+        narrowed = 0 < len(set(names)) < len(offered)
         named = isinstance(options.tool_choice, dict) and "function" in options.tool_choice
+        header = vocabulary.decode_with_marks(prompt[-_HEADER_TOKENS:].tolist()).rstrip()
+        opened, closed = (
+            map(header.endswith, dialect.thinking) if dialect.thinking else (False, True)
+        )
         demands.expected = Expected(
             dialect,
             thinking=opened,
             may_think=not closed,
-            tools={name: function.get("parameters") or {} for name, function in functions.items()},
+            tools={name: offered[name].get("parameters") or {} for name in names},
             one_call=named or not options.parallel_tool_calls,
         )
-        if offered and not functions and dialect.opener in vocabulary.special_tokens:
+        if offered and not names and dialect.opener in vocabulary.special_tokens:
             demands.bias[vocabulary.special_tokens[dialect.opener]] = _BAN
-        narrowed = 0 < len(functions) < len(offered)
-    else:
-        narrowed = False
 
     answer = options.response_format.enforced
-    strict = {name for name, function in functions.items() if function.get("strict")}
     if answer is not None or must_call or strict or narrowed:
         param = "tools" if answer is None or must_call else "response_format"
         if options.ignore_eos:

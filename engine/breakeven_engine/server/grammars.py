@@ -2,12 +2,14 @@
 
 import json
 import re
+import time
 from collections.abc import Collection, Mapping
 
 from breakeven_core.errors import RequestError
 from breakeven_engine.server.dialects import ARGUMENTS_MARK
 from breakeven_engine.server.message import Expected
 from breakeven_engine.server.schemas import Schema, alternatives, listed_values, properties
+from breakeven_engine.server.vetting import MOST_CPU_SECONDS
 
 MOST_GRAMMAR_BYTES = 512 << 10
 
@@ -42,6 +44,7 @@ class _Writer:
         self._special, self._strict, self._param = special, strict, param
         self._rules: list[str] = []
         self._size = 0
+        self._deadline = time.thread_time() + MOST_CPU_SECONDS
 
     def grammar(self, answer: Schema | None, must_call: bool) -> str:
         opener, bodies = self._dialect.opener, []
@@ -154,10 +157,10 @@ class _Writer:
 
     def _rule(self, body: str, *, terminal: bool = False, lazy: bool = False) -> str:
         self._size += len(body)
-        if self._size > MOST_GRAMMAR_BYTES:
+        if self._size > MOST_GRAMMAR_BYTES or time.thread_time() > self._deadline:
             raise RequestError(
                 f"{self._param}: the schemas to enforce are over the limit of "
-                f"{MOST_GRAMMAR_BYTES >> 10} KiB",
+                f"{MOST_GRAMMAR_BYTES >> 10} KiB, or of {MOST_CPU_SECONDS} s to compile",
                 param=self._param,
             )
         name = f"{'T' if terminal else 'r'}{len(self._rules)}"

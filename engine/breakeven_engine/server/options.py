@@ -50,12 +50,14 @@ class ResponseFormat(_Strict):
 
     @property
     def enforced(self) -> Schema | None:
+        if self.type == "text":
+            return None
         rules = self.json_schema.rules if self.json_schema else self.rules
         if rules is None and self.type == "json_schema":
             raise RequestError(
                 "response_format.json_schema.schema is missing", param="response_format"
             )
-        return {"type": "object"} if rules is None and self.type == "json_object" else rules
+        return {"type": "object"} if rules is None else rules
 
 
 class Options(_Strict):

@@ -4,7 +4,7 @@ from typing import Any
 
 Schema = dict[str, Any]
 
-_MOST_VISITS = 256  # references may form a loop
+_MOST_VISITS = 64  # references may form a loop
 
 
 def properties(schema: Schema) -> dict[str, Any]:
