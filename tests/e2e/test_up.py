@@ -14,6 +14,7 @@ from tests.support.models import tiny_model
 from tests.support.up import Up, alive, breakeven, manifest, until
 
 KEY = "a-key-for-tests"
+PINNED = "You are a careful assistant. " * 4
 SHARED = "The same long introduction, in every request. " * 10
 
 
@@ -35,6 +36,7 @@ def up(llama, tmp_path_factory):
     }
     hybrid = str(tiny_model("nemotron_h", folder / "hybrid"))
     never = {"model": hybrid, "caching": {"mode": "Never"}, "engine": engine}
+    auto["pinnedPrefixes"] = [PINNED]
     with Up(manifest(folder, auto=auto, never=never), KEY) as up:
         yield up.wait_until_ready()
 
@@ -64,6 +66,13 @@ def test_every_model_is_ready_on_one_port_for_the_openai_client(up):
     statuses = up.client.get("/status").json()
     assert {name: s["readyReplicas"] for name, s in statuses.items()} == {"auto": 2, "never": 1}
     assert statuses["auto"]["conditions"][0]["status"] == "True"
+
+
+def test_a_pinned_system_prompt_hits_on_the_first_request(up):
+    messages = [{"role": "system", "content": PINNED}, {"role": "user", "content": "Hello"}]
+    body = {"model": "auto", "messages": messages, "max_tokens": 1}
+    usage = up.client.post("/v1/chat/completions", json=body).json()["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] > len(PINNED) - 16
 
 
 def test_caching_turns_off_and_on_and_a_dead_engine_is_replaced_in_the_current_mode(up):
