@@ -191,7 +191,7 @@ def _judge(evidence: Evidence, on: bool, held: float, spec: CachingSpec) -> tupl
     if evidence.restart:
         if on and evidence.taxes is None:
             hit_rate = percent(latest.hit_rate)
-            return on, "TaxUnknown", f"hit rate {hit_rate}; caching stays on until its tax is known"
+            return on, "TaxUnknown", f"hit rate {hit_rate}, but the tax is not known yet"
         history = Balance(evidence.restart.history, spec.objective, latest.tax)
         regret = -history.net_seconds if on else history.net_seconds
         change = regret > RESTARTS_TO_REPAY * evidence.restart.seconds
