@@ -142,4 +142,5 @@ class _Vllm(LocalEngine):
 
 def _vllm_error(line: str) -> str:
     found = _VLLM_ERROR.search(line)
-    return f"vLLM failed: {found[0][:500]}" if found else ""
+    hint = " A model with no KV cache needs caching.mode: Never." * ("cacheable group" in line)
+    return f"vLLM failed: {found[0][:500]}{hint}" if found else ""

@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from tests.support.models import SMOLLM, tiny_model
 from tests.support.tokenizer import byte_tokenizer
 
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 CACHE_TOKENS = 4096
 ENVIRONMENT = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 _TOOLS = ["--enable-auto-tool-choice", "--tool-call-parser=hermes"]

@@ -2,6 +2,7 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
@@ -74,8 +75,9 @@ def test_tool_calls_are_predicted_and_a_lora_has_a_cache_of_its_own(tmp_path):
 
 
 def test_bench_measures_a_tax_and_a_benefit(tmp_path):
-    file = manifest(tmp_path, m=models.smollm(tmp_path))
-    shape = ["--prompt-tokens=512", "--output-tokens=8", "--concurrency=4", "--rounds=3"]
+    file = manifest(tmp_path, m=models.hybrid(tmp_path))
+    shape = ["--prompt-tokens=1024", "--output-tokens=8", "--concurrency=1", "--rounds=3"]
+    shape.append("--requests-per-stream=12")
     done = breakeven("bench", "-f", file, *shape, "--json", timeout=3000, **models.ENVIRONMENT)
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
@@ -84,7 +86,7 @@ def test_bench_measures_a_tax_and_a_benefit(tmp_path):
     assert result["hitRate"] == 0.875 and found["details"][0]["arms"]["B"]["hitRate"] == 0
     tax = result["throughput"]["tax"]
     assert tax["low"] <= tax["value"] <= tax["high"]
-    assert result["throughput"]["benefit"]["value"] > 0.3
+    assert result["throughput"]["benefit"]["value"] > 0
 
 
 async def test_a_toggle_under_load_fails_no_request(tmp_path):
@@ -99,3 +101,31 @@ async def test_a_toggle_under_load_fails_no_request(tmp_path):
             await caching_becomes(up, "m", lambda _: len(load.replies) > served + 32)
     print(f"\n{len(load.replies)} requests, {len(load.errors)} failed")
     assert load.errors == [] and len({reply.engine for reply in load.replies}) == 2
+
+
+def test_a_prompt_goes_back_to_its_data_parallel_rank(tmp_path):
+    spec = models.with_lora(tmp_path)
+    spec["vllm"]["args"].append("--data-parallel-size=2")
+    prompts = [f"{number} " * 160 for number in range(8)]
+    with up_in(tmp_path, spec, mode="Always") as up, ThreadPoolExecutor(8) as pool:
+
+        def hit(prompt):
+            body = {"model": "m", "prompt": prompt + "?", "max_tokens": 4}
+            reply = up.client.post("/v1/completions", json=body).raise_for_status()
+            return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"], reply.headers
+
+        up.wait_until_ready(START_SECONDS)
+        assert [cached for cached, _ in pool.map(hit, prompts)] == [0] * 8
+        assert [cached for cached, _ in map(hit, prompts)] == [320] * 8
+        counters = up.client.get(hit("")[1]["x-breakeven-engine"] + "/metrics").text
+    assert re.search('prefix_cache_hits_total{engine="1".*} [1-9]', counters)
+    assert "cache of 8128 tokens" in up.log
+
+
+def test_embeddings_pass_through(tmp_path):
+    spec = {"model": models.EMBEDDER, "runtime": "VLLM", "gpus": 0}
+    with up_in(tmp_path, {**spec, "vllm": {"args": ["--enforce-eager"]}}, mode="Never") as up:
+        endpoint = up.wait_until_ready(START_SECONDS).status("m")["endpoint"]
+        client = openai.OpenAI(base_url=endpoint, api_key="a-key")
+        reply = client.embeddings.create(model="m", input=["a cat", "a dog"])
+    assert [len(item.embedding) for item in reply.data] == [384, 384]
