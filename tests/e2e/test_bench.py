@@ -18,9 +18,9 @@ PLANT = f"""
 import time
 from breakeven_engine.cache.prefix import PrefixCache
 
-def slow_match(self, sequence, match=PrefixCache._match):
+def slow_match(self, sequence, *rest, match=PrefixCache._match):
     time.sleep({PLANTED_SECONDS} * (sequence.sampling.max_tokens > 1))  # primers are not timed
-    return match(self, sequence)
+    return match(self, sequence, *rest)
 
 PrefixCache._match = slow_match
 """
