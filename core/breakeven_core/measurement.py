@@ -20,7 +20,7 @@ class Measurement(NamedTuple):
         result = max(summary.results, key=lambda each: each.concurrency, default=None)
         if not result or not _is_conclusive(result.throughput):
             return None
-        cost = summary.cost and CostModel(**summary.cost.model_dump(by_alias=False))
+        cost = CostModel(**summary.cost.model_dump()) if summary.cost else None
         return cls(Taxes(_tax(result.throughput), _tax(result.ttft)), cost)
 
 
