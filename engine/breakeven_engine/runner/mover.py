@@ -4,6 +4,7 @@ On a GPU each direction has a stream of its own, beside the steps. Whatever touc
 of the arena first waits, on the device, for the last copy that touched it.
 """
 
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import groupby
@@ -33,7 +34,9 @@ class _Copy(NamedTuple):
         return self.end.has_passed()
 
     def wait(self) -> None:
-        self.end.wait()
+        """Asleep: CUDA's own wait spins, and a whole step of that would count as writing."""
+        while not self.done():
+            time.sleep(0.001)
 
     def seconds(self) -> float:
         return self.end.seconds_after(self.start)

@@ -12,6 +12,8 @@ from breakeven_engine.tiers.store import StoreError
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+# A store that has been silent for this long is given up on.
+STALL_SECONDS = 1.0
 _QUIET_SECONDS = 60
 
 
@@ -39,6 +41,8 @@ class Calls:
                 value = work()
             except StoreError as error:
                 self.failed(str(error))
+            except Exception as error:  # whatever a client library raises must not end the steps
+                self.failed(f"{type(error).__name__}: {error}"[:200])
             return Outcome(value, started, perf_counter(), thread_time() - cpu)
 
         return self._threads.submit(timed)

@@ -19,7 +19,12 @@ from breakeven_engine.tiers.tier import Mover
 def open_stores(settings: EngineSettings) -> dict[TierName, Store]:
     stores: dict[TierName, Store] = {}
     if settings.disk_cache_path:
-        path = Path(settings.disk_cache_path).expanduser()
+        try:
+            path = Path(settings.disk_cache_path).expanduser()
+        except RuntimeError:
+            raise ConfigError(
+                f"--disk-cache-path {settings.disk_cache_path}: there is no such home folder"
+            ) from None
         stores["disk"] = DiskStore(path, size_bytes(settings.disk_cache_size))
     elif settings.disk_cache_size != EngineSettings().disk_cache_size:
         raise ConfigError("--disk-cache-size needs --disk-cache-path")

@@ -1,36 +1,20 @@
-"""Lookups in a store, and reads from it. A request waits for neither for long."""
+"""Reads from a store in pieces, and gives up as soon as computing would be much faster."""
 
 from collections import deque
-from concurrent.futures import wait
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
 
 from breakeven_core.protocol import TierState
-from breakeven_engine.tiers.calls import Call, Calls
+from breakeven_engine.tiers import calls
 from breakeven_engine.tiers.pieces import Pieces
-from breakeven_engine.tiers.store import Addresses, Store
-from breakeven_engine.tiers.tier import Buffer, Copy, Mover, Offer, Reading, Want, state_name
+from breakeven_engine.tiers.store import Store
+from breakeven_engine.tiers.tier import Buffer, Copy, Mover, Reading
 from breakeven_engine.tiers.worth import Worth
 
-# A store that has been silent for this long is given up on.
-STALL_SECONDS = 1.0
-# A lookup may take this long, or a tenth of the prefill that it could save.
-_LOOKUP_SECONDS = 0.02
-_READ_THREADS = 4
-
-
-@dataclass(slots=True)
-class Lookup:
-    call: Call[Offer] | None
-    """None if the request is not to wait for an answer."""
-    deadline: float = 0
-
-    def result(self, patience: float) -> Offer | None:
-        """None if the store has still not answered after that many seconds."""
-        if self.call and wait([self.call], patience).done:
-            return self.call.result().value or Offer()
-        return None if perf_counter() < self.deadline else Offer()
+# A piece that came this fast says more about delays than about the store's speed.
+_NOISE_SECONDS = 0.02
+_THREADS = 4
 
 
 @dataclass(slots=True, eq=False)
@@ -48,7 +32,7 @@ class _Piece:
     names: int
     pages: list[int]
     buffer: Buffer
-    call: Call[int]
+    call: calls.Call[int]
 
 
 class Reader:
@@ -56,9 +40,7 @@ class Reader:
         self, store: Store, pieces: Pieces, mover: Mover, state: TierState, worth: Worth
     ) -> None:
         self._store, self._pieces, self._mover, self._worth = store, pieces, mover, worth
-        self._lookups, self._reads = Calls(state, 2), Calls(state, _READ_THREADS)
-        self._asking: deque[tuple[Call[Offer], float]] = deque()
-        self._latencies = deque([0.0], maxlen=3)
+        self._reads = calls.Calls(state, _THREADS)
         self._open: list[_Progress] = []
         self._flying: deque[_Piece] = deque()
         self._heard = self._last_end = 0.0
@@ -67,33 +49,18 @@ class Reader:
     def busy(self) -> bool:
         return bool(self._open)
 
-    def find(self, want: Want, recompute_seconds: float, hybrid: bool) -> Lookup:
-        """A store that is too slow to wait for is still asked now and then, to see it recover."""
-        self._note_latencies()
-        now = perf_counter()
-        silent = now - self._asking[0][1] if self._asking else 0
-        allowed = max(_LOOKUP_SECONDS, recompute_seconds / 10)
-        quick = min(self._latencies) < allowed and silent < STALL_SECONDS
-        if not quick and self._asking:
-            return Lookup(None)
-        call = self._lookups.start(
-            partial(_look_up, self._store, self._pieces.addresses, want, hybrid)
-        )
-        self._asking.append((call, now))
-        return Lookup(call, now + STALL_SECONDS) if quick else Lookup(None)
-
     def read(self, reading: Reading) -> None:
         self._open.append(_Progress(reading))
+        self._ask(self._open[-1])
 
     def poll(self) -> list[Reading]:
         """Returns the readings that have just ended."""
-        self._note_latencies()
         while self._flying and self._flying[0].call.done():
             self._land(self._flying.popleft())
         if self._flying and self._open:
             head = self._flying[0]
             worth = len(head.pages) * head.progress.reading.recompute_seconds_per_page
-            if (silent := perf_counter() - self._heard) > max(worth, STALL_SECONDS):
+            if (silent := perf_counter() - self._heard) > max(worth, calls.STALL_SECONDS):
                 self._reads.failed("it is too slow")
                 self._worth.measured(len(head.pages), silent)
                 self.stop_all()
@@ -108,11 +75,6 @@ class Reader:
     def stop_all(self) -> None:
         for progress in self._open:
             progress.stopped = True
-
-    def _note_latencies(self) -> None:
-        while self._asking and self._asking[0][0].done():
-            outcome = self._asking.popleft()[0].result()
-            self._latencies.append(outcome.ended - outcome.started)
 
     def _ask(self, progress: _Progress) -> None:
         reading = progress.reading
@@ -146,17 +108,9 @@ class Reader:
         if whole < piece.names and outcome.value is not None:
             self._reads.failed("an entry was damaged, or gone before it could be read")
         far_too_slow = self._worth.read_seconds_per_page > 2 * reading.recompute_seconds_per_page
-        progress.stopped = whole < piece.names or (far_too_slow and seconds > _LOOKUP_SECONDS)
+        progress.stopped = whole < piece.names or (far_too_slow and seconds > _NOISE_SECONDS)
 
 
 def _has_ended(progress: _Progress) -> bool:
     complete = progress.reading.arrived == len(progress.reading.names)
     return (complete or progress.stopped) and (not progress.copy or progress.copy.done())
-
-
-def _look_up(store: Store, addresses: Addresses, want: Want, hybrid: bool) -> Offer:
-    digests = want.digests
-    end = want.first + store.count(map(addresses.of, digests[want.first :]))
-    depths = range(end, want.resumed, -1) if hybrid else range(0)
-    found = store.first(addresses.of(state_name(digests[depth - 1])) for depth in depths)
-    return Offer(end, 0 if found is None else depths[found])

@@ -8,13 +8,11 @@ from typing import NamedTuple
 from breakeven_core.cost import CostModel
 from breakeven_engine.cache import PrefixCache
 from breakeven_engine.sequence import Checkpoint
+from breakeven_engine.tiers import calls
 from breakeven_engine.tiers.host import HostTier
-from breakeven_engine.tiers.reader import Lookup
+from breakeven_engine.tiers.lookups import Lookup
 from breakeven_engine.tiers.stored import StoredTier
 from breakeven_engine.tiers.tier import Offer, Reading, Tier, Want, state_name
-
-# Planning waits this long for a store's answer, which spares the request a whole step.
-_PATIENCE_SECONDS = 0.002
 
 
 class _Route(NamedTuple):
@@ -53,7 +51,7 @@ class Waiter:
     def waits(self) -> bool:
         if self.fetch:
             return not self.fetch.done
-        return any(lookup.result(0) is None for lookup in self.lookups or ())
+        return any(lookup.result() is None for lookup in self.lookups or ())
 
 
 class Restorer:
@@ -92,8 +90,8 @@ class Restorer:
             if waiter.lookups is None:
                 rest = want._replace(first=near.end, resumed=self._reach(near, want.resumed))
                 seconds = self._prefill(rest.resumed, len(want.digests))
-                waiter.lookups = [store.find(rest, seconds) for store in self._stores if seconds]
-            offers = [lookup.result(_PATIENCE_SECONDS) for lookup in waiter.lookups]
+                waiter.lookups = [s.lookups.find(rest, seconds) for s in self._stores if seconds]
+            offers = [lookup.result() for lookup in waiter.lookups]
             if None in offers:
                 return True
             route = self._choose(want, near, [offer for offer in offers if offer is not None])
@@ -139,8 +137,10 @@ class Restorer:
 
         best = max(routes, key=gain, default=None)
         if best and gain(best) <= 0 and (tier := best.store or self._host):
-            retrying = tier.worth.retries(self._prefill(want.resumed, best.end), -gain(best))
-            return best if retrying else None
+            seconds = self._prefill(want.resumed, best.end)
+            # A read that goes badly is given up, so it loses no more than this.
+            loss = min(-gain(best), max(seconds, calls.STALL_SECONDS))
+            return best if tier.worth.retries(seconds, loss) else None
         return best
 
     def _note_misses(self, want: Want, near: Offer, route: _Route | None) -> None:

@@ -2,10 +2,11 @@
 
 from breakeven_core.protocol import CacheLayout, TierName
 from breakeven_engine.tiers.holdings import Holdings
+from breakeven_engine.tiers.lookups import Lookups
 from breakeven_engine.tiers.pieces import Pieces
-from breakeven_engine.tiers.reader import Lookup, Reader
+from breakeven_engine.tiers.reader import Reader
 from breakeven_engine.tiers.store import Addresses, Store
-from breakeven_engine.tiers.tier import Mover, Reading, Tier, Want
+from breakeven_engine.tiers.tier import Mover, Reading, Tier
 from breakeven_engine.tiers.writer import Writer
 
 
@@ -17,6 +18,7 @@ class StoredTier(Tier):
         pieces = Pieces(layout, mover, Addresses(identity))
         self._holdings = Holdings(layout, self.state, self._changes)
         self._reader = Reader(store, pieces, mover, self.state, self.worth)
+        self.lookups = Lookups(store, pieces.addresses, self.state, layout.checkpoint_blocks > 0)
         self.writer = Writer(store, pieces, mover, self.state, self.worth, self._holdings)
 
     @property
@@ -25,9 +27,6 @@ class StoredTier(Tier):
 
     def keys(self) -> list[int]:
         return self._holdings.keys()
-
-    def find(self, want: Want, recompute_seconds: float) -> Lookup:
-        return self._reader.find(want, recompute_seconds, self._layout.checkpoint_blocks > 0)
 
     def lacks(self, digests: list[bytes]) -> None:
         self._holdings.forget(digests)

@@ -13,7 +13,8 @@ ALLOWANCE_SECONDS = 0.5
 _MOST_SECONDS = 30.0
 # The share of the engine's time that a tier may spend on writing with no hit to show for it.
 _EXPLORING = 0.001
-# A tier that lost to recomputing is measured again, at up to this share of the time recomputed.
+# A tier that lost to recomputing is measured again, at up to this share of the time that it has
+# saved, or that was recomputed. So one hiccup does not shut out a tier that has served well.
 _RETRYING = 0.02
 # One unwritten block in this many is remembered.
 _SAMPLE = 16
@@ -55,6 +56,7 @@ class Worth:
 
     def saved(self, seconds: float) -> None:
         self.balance = min(self.balance + max(seconds, 0), _MOST_SECONDS)
+        self._retry_seconds += _RETRYING * max(seconds, 0)
 
     def left_unwritten(self, names: Iterable[bytes], capacity: int) -> None:
         self._unwritten.update((name, None) for name in names if not name[0] % _SAMPLE)

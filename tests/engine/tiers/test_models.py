@@ -10,7 +10,7 @@ import torch
 
 from breakeven_core.errors import ConfigError
 from breakeven_core.prompts import Prompter
-from breakeven_engine.tiers import holdings, reader
+from breakeven_engine.tiers import calls, holdings, lookups
 from breakeven_engine.tiers.worth import Worth
 from tests.engine.driver import Driver, tokens
 from tests.support.kubernetes.processes import eventually
@@ -26,8 +26,8 @@ def tiers_always_pay(monkeypatch):
     """A tiny model computes about as fast as a busy machine reads."""
     monkeypatch.setattr(Worth, "measured", lambda *_: None)
     monkeypatch.setattr(Worth, "spent", lambda *_: None)
-    monkeypatch.setattr(reader, "_LOOKUP_SECONDS", 5)
-    monkeypatch.setattr(reader, "STALL_SECONDS", 5)
+    monkeypatch.setattr(lookups, "_LOOKUP_SECONDS", 5)
+    monkeypatch.setattr(calls, "STALL_SECONDS", 5)
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from breakeven_engine.tiers import reader
+from breakeven_engine.tiers import calls
 from breakeven_engine.tiers.worth import ALLOWANCE_SECONDS
 from tests.engine.fake_device import BLOCK, add_tiers, fake_engine, hit, submit
 from tests.engine.tiers.memory_store import MemoryStore, threads_inline
@@ -108,7 +108,7 @@ def test_with_caching_off_no_tier_is_read_or_written():
 
 @pytest.mark.parametrize("stalls_in", ["count", "read"])
 def test_others_go_ahead_of_a_request_whose_store_hangs_and_it_gets_a_miss(stalls_in, monkeypatch):
-    monkeypatch.setattr(reader, "STALL_SECONDS", 0.5)
+    monkeypatch.setattr(calls, "STALL_SECONDS", 0.5)
     store, contents, released = MemoryStore(), [], threading.Event()
     hit(with_store(store, contents)[0], prompt(1))
     works = getattr(store, stalls_in)
@@ -127,3 +127,18 @@ def test_others_go_ahead_of_a_request_whose_store_hangs_and_it_gets_a_miss(stall
         released.set()
     assert hit(engine, prompt(1)) == 32  # what arrives late overwrites nothing
     assert engine.cache.pool.in_use == 0
+
+
+def test_any_error_of_a_store_costs_only_a_miss():
+    store = MemoryStore()
+    store.count = store.refresh = lambda _: {}["used_memory"]
+    engine, tiers = with_store(store)
+    assert hit(engine, prompt(1)) == 0
+    assert tiers["disk"].state.failures == 2
+
+
+def test_one_very_slow_read_does_not_shut_a_tier_out():
+    engine, tiers = with_store(MemoryStore(), token_seconds=1)
+    tiers["disk"].worth.measured(1, 1e6)
+    hits = [hit(engine, prompt(1 + turn % 2, blocks=11)) for turn in range(60)]
+    assert hits[-2:] == [44, 44]

@@ -80,10 +80,9 @@ def absorb_far_keys(
         tile = q.new_zeros(heads, _TILE, dim)
         tile[:, :count] = q[first : first + count].transpose(0, 1)
         tiles.append((tile, first, count))
-    # As bytes, since torch cannot index fp8.
-    pages = memory.kv.view(torch.uint8).view(
-        -1, geometry.kv_layers, geometry.layer_elements * geometry.dtype.itemsize
-    )[:, layer]
+    # As integers, since torch cannot index fp8, and wide ones, since it copies them one by one.
+    pages = memory.kv.view(-1, geometry.kv_layers, geometry.layer_elements)
+    pages = pages.view(torch.int64)[:, layer]
     run_pages = RUN // geometry.block_size
     for page in range(0, chunk.first_position // RUN * run_pages, run_pages):
         run = pages[memory.page_table[chunk.row, page : page + run_pages]].view(geometry.dtype)
