@@ -119,7 +119,7 @@ class FakeVllm:
         return Prompter(model_folder(self.options.model))
 
     def app(self):
-        app = web.Application(client_max_size=1 << 26)
+        app = web.Application(client_max_size=1 << 26, middlewares=[self.check_name])
         app.router.add_get("/{path:health|version|metrics|v1/models}", self.describe)
         app.router.add_post("/{path:v1/(chat/)?completions}", self.complete)
         app.router.add_post("/{path:.*}", self.acknowledge)
@@ -128,6 +128,13 @@ class FakeVllm:
     def close(self):
         for rank in self.ranks:
             rank.socket.close(linger=0)
+
+    @web.middleware
+    async def check_name(self, request, handler):
+        name = (await request.json()).get("model") if request.can_read_body else None
+        if name and name not in (*self.options.served_model_name, *self.loras):
+            return web.json_response({"error": {"message": f"no model {name}"}}, status=404)
+        return await handler(request)
 
     async def describe(self, request):
         if not self.healthy:

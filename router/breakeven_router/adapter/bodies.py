@@ -29,8 +29,9 @@ class Additions:
 
 def prepare(path: str, body: Body, root: bytes, *, want_ids: bool, report_hits: bool) -> Additions:
     """Changes `body` in place. `root` is the digest that the prompt's hashes chain from."""
+    extra = body.get("vllm_xargs") or {}
     for field, why in _REFUSED.items():
-        if body.get(field):
+        if body.get(field) or (isinstance(extra, dict) and extra.get(field)):
             raise RequestError(f"{field} is not supported: {why}", param=field)
     _own_media([body.get("messages"), body.get("input")], root)
     if path in _UNCACHED_PATHS:
@@ -39,7 +40,6 @@ def prepare(path: str, body: Body, root: bytes, *, want_ids: bool, report_hits: 
     body["cache_salt"] = root.hex()
     if path == "/v1/responses":
         body["store"] = False
-    extra = body.get("vllm_xargs") or {}
     if isinstance(extra, dict) and path != "/v1/embeddings":
         extra.pop(_REPORT_MODE, None)
         if report_hits:

@@ -37,6 +37,7 @@ class Description:
     """Of one rank."""
     caching: bool
     max_model_len: int
+    name: str
     lora_names: list[str]
     device: str
 

@@ -55,6 +55,8 @@ class Passage:
         body, handoff = split_handoff(self._request, await serving.read_body(self._request))
         if handoff:
             self._tokens, salt, self._wants_receipt = as_tokens(handoff.tokens), handoff.salt, True
+            if body.get("model") not in boot.description.lora_names:
+                body["model"] = boot.description.name  # only routers know `servedNames`
         else:
             salt = Tenant().salt(body.get("cache_salt"))
         # The ids of several choices come mixed, and a cache holds each reply apart.

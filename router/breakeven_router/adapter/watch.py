@@ -158,6 +158,7 @@ class Watch:
             layout=reading.layout(f"vllm:{target.model}@{target.revision or ''}", checkpoint),
             caching=reading.caching,
             max_model_len=max(model.max_model_len or 0 for model in models),
+            name=models[0].id,
             lora_names=[model.id for model in models if model.parent],
             device=_device(),
         )

@@ -53,6 +53,18 @@ async def test_tenants_salts_and_loras_each_have_a_cache(start_pod, start_router
     assert [model["id"] for model in listed] == ["tiny", "alias", "sql"]
 
 
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/messages", "/tokenize"])
+async def test_a_name_that_only_routers_know_is_served(start_pod, start_router, path):
+    router = await start_router([await start_pod()])
+    reply = await router.ask("POST", path, json={"model": "alias", "prompt": "hi"})
+    assert reply.status == 200
+
+
+async def test_a_refused_field_is_refused_among_vllms_extra_arguments_too(start_pod):
+    refusal = await (await start_pod()).complete("hi", vllm_xargs={"kv_transfer_params": "x"})
+    assert (refusal.status, refusal.json["error"]["param"]) == (400, "kv_transfer_params")
+
+
 async def test_a_prompt_goes_back_to_its_data_parallel_rank(start_pod, start_router):
     pod = await start_pod("--data-parallel-size=3", "--num-gpu-blocks-override=501")
     router, prompts = await start_router([pod]), [document() for _ in range(12)]
