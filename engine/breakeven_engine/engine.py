@@ -1,5 +1,6 @@
 """The step loop: plan, launch, collect, and the accounts that the caching decision reads."""
 
+import time
 import uuid
 from dataclasses import dataclass
 from typing import Protocol
@@ -15,6 +16,9 @@ from breakeven_engine.messages import Changed, Logprobs, Output, Sampling, Submi
 from breakeven_engine.scheduler import Scheduler
 from breakeven_engine.sequence import Plan, Sequence
 from breakeven_engine.sharing import saved_tokens
+
+# With nothing to compute, the loop sleeps this long, or it would keep the GIL from the tiers.
+TIER_POLL_SECONDS = 0.001
 
 
 @dataclass(slots=True)
@@ -144,6 +148,7 @@ class Engine:
             self.submit(Submit(number, (tokens + as_tokens([0])).tobytes(), Sampling(1)))
             while self._sequences or self._in_flight:
                 self.step()
+                time.sleep(TIER_POLL_SECONDS * self.waits_for_tiers)
         self.counters = EngineCounters()
 
     def changes(self) -> Changed:

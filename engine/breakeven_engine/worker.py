@@ -16,12 +16,11 @@ import msgspec
 
 from breakeven_core.errors import BreakevenError
 from breakeven_engine import messages
-from breakeven_engine.engine import Engine
+from breakeven_engine.engine import TIER_POLL_SECONDS, Engine
 from breakeven_engine.messages import LENGTH, Command, Outputs, Report
 
 _BUSY_EVENT_SECONDS = 0.05
 _IDLE_EVENT_SECONDS = 0.5
-_TIER_POLL_SECONDS = 0.001
 
 
 class _Link:
@@ -80,14 +79,14 @@ def _obey(engine: Engine, link: _Link, command: Command) -> None:
         case messages.Flush():
             while engine.cache.lower.busy:
                 engine.cache.lower.poll()
-                time.sleep(_TIER_POLL_SECONDS)
+                time.sleep(TIER_POLL_SECONDS)
             link.send(messages.Switched())
 
 
 def _serve(engine: Engine, link: _Link) -> None:
     last_event = last_fit = time.monotonic()
     while True:
-        patience = _TIER_POLL_SECONDS * engine.waits_for_tiers
+        patience = TIER_POLL_SECONDS * engine.waits_for_tiers
         for command in link.receive(patience if engine.busy else _IDLE_EVENT_SECONDS):
             _obey(engine, link, command)
         outputs = engine.step()

@@ -12,7 +12,7 @@ import os
 import re
 import secrets
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from pathlib import Path
 
 from breakeven_core.errors import ConfigError
@@ -86,9 +86,11 @@ class DiskStore:
 
     @_store_errors()
     def write(self, entries: Sequence[Entry]) -> Room:
-        needed = sum(_on_disk(entry.pages.nbytes + CHECKSUM_BYTES) for entry in entries)
-        if needed > self._size:
+        sizes = accumulate(_on_disk(entry.pages.nbytes + CHECKSUM_BYTES) for entry in entries)
+        totals = [total for total in sizes if total <= self._size]
+        if not totals:
             raise StoreError("--disk-cache-size is too small for this model")
+        entries, needed = entries[: len(totals)], totals[-1]
         with self._locked_count() as count:
             used = int.from_bytes(os.pread(count, 8, 0))
             if used + needed > self._size:

@@ -141,3 +141,9 @@ def test_a_full_server_that_does_not_evict_is_a_failure_that_quotes_no_bytes(tmp
     with valkey(tmp_path, "--maxmemory", "4mb") as small, pytest.raises(StoreError) as failure:
         SharedStore(small.url, None).write([entry(number) for number in range(1000)])
     assert "maxmemory" in str(failure.value) and "breakeven:" not in str(failure.value)
+
+
+def test_a_folder_smaller_than_one_write_keeps_the_leading_entries(tmp_path):
+    store = DiskStore(tmp_path, 3 * 8192)
+    store.write([entry(number) for number in range(5)])
+    assert readable(store, range(5)) == [0, 1, 2]
