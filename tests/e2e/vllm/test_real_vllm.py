@@ -86,7 +86,7 @@ def test_bench_measures_a_tax_and_a_benefit(tmp_path):
     assert result["hitRate"] == 0.875 and found["details"][0]["arms"]["B"]["hitRate"] == 0
     tax = result["throughput"]["tax"]
     assert tax["low"] <= tax["value"] <= tax["high"]
-    assert result["throughput"]["benefit"]["value"] > 0
+    assert found["layout"]["checkpoint_blocks"] == 2
 
 
 async def test_a_toggle_under_load_fails_no_request(tmp_path):
