@@ -14,6 +14,7 @@ from breakeven_cli.local import child
 log = logging.getLogger(__name__)
 
 BREAKEVEN = (sys.executable, "-P", "-m", "breakeven_cli")
+_VLLM_SERVES = "Application startup complete"
 
 
 def own_error(line: str) -> str:
@@ -73,10 +74,14 @@ class Process:
     async def _relay(self, output: asyncio.StreamReader) -> tuple[str, str]:
         """Logs its lines, but holds back a fatal error of ours for the caller to report."""
         error = line = ""
-        ours = self._error is own_error
+        ours, may_quote_prompts = self._error is own_error, False
         async for data in output:
             line = data.decode(errors="replace").rstrip()
-            error = self._error(line) or error
+            found = self._error(line)
+            if may_quote_prompts:  # so only the kind of an error is kept
+                line = found = ": ".join(found.split(": ")[:2])
+            error = found or error
+            may_quote_prompts |= not ours and _VLLM_SERVES in line
             if " INFO " in line or "INFO: " in line:  # vLLM has hundreds, and one for each request
                 level = logging.INFO if ours else logging.DEBUG
                 log.log(level, "%s: %s", self._name, line.partition("INFO")[2].strip())
