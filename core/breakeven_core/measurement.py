@@ -15,10 +15,12 @@ class Measurement(NamedTuple):
     cost: CostModel | None = None
 
     @classmethod
-    def of(cls, summary: BenchSummary) -> "Measurement | None":
-        """At the highest concurrency. None if the run was too disturbed to tell."""
+    def of(cls, summary: BenchSummary, objective: str = "Throughput") -> "Measurement | None":
+        """At the highest concurrency. None if the run was too disturbed to tell that tax."""
         result = max(summary.results, key=lambda each: each.concurrency, default=None)
-        if not result or not _is_conclusive(result.throughput):
+        if not result or not _is_conclusive(
+            result.ttft if objective == "TTFT" else result.throughput
+        ):
             return None
         cost = CostModel(**summary.cost.model_dump()) if summary.cost else None
         return cls(Taxes(_tax(result.throughput), _tax(result.ttft)), cost)

@@ -17,7 +17,7 @@ from breakeven_operator.status import Verdict
 # From one benchmark of a model to the next: an hour by default, doubled after each failure.
 _PAUSE_WINDOWS = 12
 _LONGEST_PAUSE = timedelta(days=1)
-_KEPT_BENCHMARKS = 5
+_KEPT_BENCHMARKS = 6  # enough failures to reach the longest pause
 _NO_ROOM = ("Unschedulable", "NoRoom", "GaveWay")
 _OR_GIVE_IT = "or set spec.caching.tax to a figure that `breakeven bench` measured elsewhere"
 
@@ -50,7 +50,7 @@ class TaxSource:
         switched_on = spec.caching.benchmark == "Auto" and spec.caching.tax is None
         if not switched_on or spec.paused or not self.shape or not self.devices or self._running:
             return None
-        if source and not self.shape.is_far_from(TrafficShape.of(source.spec)):
+        if source and self._is_like_the_traffic(source):
             return None
         if (retry := self._not_before) and now < retry:
             return None
@@ -109,23 +109,33 @@ class TaxSource:
             return "NoSpareGPU", f"{advice}. {who}: {status.message}{retry}"
         if not status.completion_time:
             return "Benchmarking", f"{who} is measuring it"
-        if status.result and Measurement.of(status.result):
+        if status.result and Measurement.of(status.result, self.model.spec.caching.objective):
             devices = f"{status.result.device}, but the engines on {min(self.devices)}"
             return "OtherDevice", f"{who} ran on {devices}: set spec.nodeSelector{retry}"
         return "BenchmarkFailed", f"{who} gave no tax: {status.message}{retry}"
+
+    def _is_like_the_traffic(self, benchmark: CacheBenchmark) -> bool:
+        return bool(self.shape and not self.shape.is_far_from(TrafficShape.of(benchmark.spec)))
 
     def _measurement(self, benchmark: CacheBenchmark) -> Measurement | None:
         result = benchmark.status.result
         if not result or benchmark.status.setup != self.setup:
             return None
         # With no engine in sight, as just after the operator has started, any device may be theirs.
-        return (
-            Measurement.of(result) if result.device in (self.devices or [result.device]) else None
-        )
+        if self.devices and result.device not in self.devices:
+            return None
+        return Measurement.of(result, self.model.spec.caching.objective)
 
     @property
     def _source(self) -> CacheBenchmark | None:
-        return next(filter(self._measurement, reversed(self.benchmarks)), None)
+        """Not simply the newest: two models with one setup and unlike traffic would then measure
+        in turns for ever."""
+        name = self.model.metadata.name
+        return max(
+            filter(self._measurement, reversed(self.benchmarks)),
+            key=lambda each: (self._is_like_the_traffic(each), each.spec.served_model == name),
+            default=None,
+        )
 
     @property
     def _running(self) -> CacheBenchmark | None:

@@ -19,14 +19,14 @@ def served(**spec):
     return ServedModel.model_validate(SERVED_MODEL.new({"name": "m"}, spec=spec))
 
 
-def ended(hours_ago, tax=None, name="b", device="H100", **result):
+def ended(hours_ago, tax=None, name="b", device="H100", model="m", shape=SHAPE, **result):
     status = {
         "phase": "Failed" if tax is None else "Succeeded",
         "completionTime": NOW - timedelta(hours=hours_ago),
         "setup": "same",
         "result": None if tax is None else planted_summary(tax, device=device, **result),
     }
-    spec = {"servedModel": "m", **SHAPE.as_settings().model_dump()}
+    spec = {"servedModel": model, **shape.as_settings().model_dump()}
     return CacheBenchmark.model_validate(
         CACHE_BENCHMARK.new({"name": name}, spec=spec, status=status)
     )
@@ -68,6 +68,22 @@ def test_the_tax_is_measured_once_and_again_only_for_a_cause(case, reason, start
     assert bool(case.next_benchmark(NOW)) == starts
 
 
+def test_two_models_with_one_setup_and_unlike_traffic_each_keep_their_own_tax():
+    both = ended(9, 0.2), ended(2, 0.05, name="c", model="other", shape=TrafficShape(64, 8, 1))
+
+    for shape in (SHAPE, None):
+        assert source(*both, shape=shape).measured.taxes.throughput == 0.2
+        assert not source(*both, shape=shape).next_benchmark(NOW)
+
+
+def test_only_the_noise_in_the_objectives_own_tax_calls_for_another_benchmark():
+    benchmark = ended(2, 0.3)
+    benchmark.status.result.results[0].throughput.verdict = "TaxWithinNoise"
+
+    assert source(benchmark).next_benchmark(NOW)
+    assert source(benchmark, caching={"objective": "TTFT"}).measured.taxes.ttft == 0.3
+
+
 def test_a_tax_within_the_noise_restarts_nothing():
     assert source(ended(1, 0.02, verdict="TaxWithinNoise")).measured.taxes == (0, 0)
 
@@ -82,7 +98,7 @@ def test_the_setup_follows_model_image_and_arguments_but_not_scale_or_mode():
 
 
 def test_old_benchmarks_go_but_never_the_one_in_use():
-    failures = [ended(9 - number, name=f"failed-{number}") for number in range(7)]
+    failures = [ended(9 - number, name=f"failed-{number}") for number in range(8)]
 
     assert source(ended(99, 0.2), *failures).surplus() == ["failed-0", "failed-1"]
 
