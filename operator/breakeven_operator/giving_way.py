@@ -4,9 +4,16 @@ from collections.abc import Iterable
 from datetime import datetime
 
 from breakeven_core.resources import ServedModelSpec
-from breakeven_operator.kinds import COMPONENT_LABEL, Object, condition_of
+from breakeven_operator.kinds import COMPONENT_LABEL, Object, condition_of, is_automatic
 from breakeven_operator.problems import Problem
-from breakeven_operator.workloads import ROOM_WAIT, age, is_leaving, lacking, request
+from breakeven_operator.workloads import (
+    GIVING_WAY_WAIT,
+    ROOM_WAIT,
+    age,
+    is_leaving,
+    lacking,
+    request,
+)
 
 REASONS = ("Withdrawn", "GaveWay", "NoRoom")
 
@@ -45,6 +52,14 @@ def lack_of_room(
         return None
     minutes = ROOM_WAIT.total_seconds() / 60
     return Problem("NoRoom", f"it got no node in {minutes:.0f} minutes: {waiting_for}")
+
+
+def may_free_room(benchmark: Object, now: datetime) -> bool:
+    """Whether it would give way to an engine, or has just been told to end."""
+    if failure := condition_of(benchmark, "Failed"):
+        recent = age(failure["lastTransitionTime"], now) < GIVING_WAY_WAIT
+        return recent and failure["reason"] in REASONS
+    return is_automatic(benchmark) and not condition_of(benchmark, "Complete")
 
 
 def _competes(job: Object, pod: Object) -> bool:

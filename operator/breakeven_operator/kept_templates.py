@@ -46,6 +46,11 @@ def vllm_deployment_parts(
     return chosen.template, {TEMPLATES_ANNOTATION: msgspec.json.encode(history).decode()}
 
 
+def has_the_spec(deployment: Object | None, model: ServedModel, token: str) -> bool:
+    """False from a change of the pods' settings until it has been applied."""
+    return [each.spec for each in _read(deployment)[:1]] == [_digest(model, token)]
+
+
 def vllm_image(model: ServedModel, deployment: Object | None) -> str:
     kept = _read(deployment)
     return model.spec.image or (kept[0].image if kept else default_image(model.spec))

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from dataclasses import replace
 
 import pydantic
 
@@ -10,7 +11,8 @@ from breakeven_core.resources import Condition, ServedModel, ServedModelStatus, 
 from breakeven_operator.benchmark_starter import BenchmarkStarter
 from breakeven_operator.children import children
 from breakeven_operator.credentials import RECHECK_SECONDS, Credentials
-from breakeven_operator.kinds import COMPONENT_LABEL, DEPLOYMENT, Object, Owner
+from breakeven_operator.giving_way import may_free_room
+from breakeven_operator.kinds import CACHE_BENCHMARK, COMPONENT_LABEL, DEPLOYMENT, Object, Owner
 from breakeven_operator.problems import Problem
 from breakeven_operator.status import KEPT_TOGGLES, differ_only_in_figures, model_status
 from breakeven_operator.toggling import replicas_of
@@ -54,7 +56,7 @@ class ModelWorker(Worker):
         replicas = measured = None
         if spec.runtime == "VLLM":
             workload, _ = self._workloads()
-            replicas = replicas_of(self._model, workload, now())
+            replicas = replicas_of(self._model, workload, token, now())
             measured = self._starter.source(self._model, workload).measured
         return Fleet(
             name=self.owner.name,
@@ -94,11 +96,11 @@ class ModelWorker(Worker):
             self.wake()
 
     async def reconcile(self, body: Object) -> float:
-        self._model, failure = _parse(body)
+        self._model, invalid = _parse(body)
         self._follow_fleet()
-        failure = failure or await obstacle(self._converge())
+        failure = invalid or await obstacle(self._converge())
         (engines, routers), tax = self._workloads(), None
-        if self._model.spec.runtime == "VLLM":
+        if self._model.spec.runtime == "VLLM" and not invalid:
             tax = self._starter.source(self._model, engines).verdict(settled=engines.is_settled)
         status = model_status(
             self._model,
@@ -168,7 +170,9 @@ class ModelWorker(Worker):
             )
             deployment = found if found and owner.owns(found) else None
             ended = self._pods(component, ended=True)
-            return Workload(component, replicas, deployment, self._pods(component), ended)
+            seen = Workload(component, replicas, deployment, self._pods(component), ended)
+            benchmarks = self._context.cache.all(CACHE_BENCHMARK) if seen.has_old_pods else []
+            return replace(seen, room_may_come=any(may_free_room(b, now()) for b in benchmarks))
 
         spec = self._model.spec
         return workload("engine", spec.replicas), workload("router", spec.router.replicas)
@@ -188,6 +192,8 @@ def _parse(body: Object) -> tuple[ServedModel, Problem | None]:
         return ServedModel.model_validate(body, extra="ignore"), None
     except pydantic.ValidationError as error:
         frozen = {"model": "unknown", "paused": True, "replicas": body["spec"].get("replicas", 1)}
+        if body["spec"].get("runtime") == "VLLM":  # or a toggle in progress would be forgotten
+            frozen["runtime"] = "VLLM"
         return ServedModel.model_validate(body | {"spec": frozen}, extra="ignore"), invalid_spec(
             error
         )

@@ -5,6 +5,7 @@ from datetime import datetime
 from breakeven_core.mode import on_off
 from breakeven_core.resources import ServedModel, ServedModelSpec, duration_seconds
 from breakeven_core.restart import Replica, Replicas, may_stop_first
+from breakeven_operator.kept_templates import has_the_spec
 from breakeven_operator.kinds import CACHING_LABEL, Object, condition_of
 from breakeven_operator.problems import pod_problem
 from breakeven_operator.workloads import ROOM_WAIT, Workload, age, is_leaving, is_ready
@@ -17,25 +18,31 @@ def stored_mode(model: ServedModel) -> bool:
     return caching.enabled if caching else model.spec.caching.mode != "Never"
 
 
-def replicas_of(model: ServedModel, engines: Workload, now: datetime) -> Replicas:
+def replicas_of(model: ServedModel, engines: Workload, token: str, now: datetime) -> Replicas:
     spec, pods = model.spec, [pod for pod in engines.pods if not is_leaving(pod)]
     each = [
         Replica(_caches(pod, stored_mode(model)), is_ready(pod), _failure(spec, engines, pod, now))
         for pod in pods
     ]
+    applied = engines.is_observed and has_the_spec(engines.deployment, model, token)
+    # A pod that was unready for a moment seems to have taken until then to start.
+    limit = duration_seconds(spec.startup_timeout)
+    starts = [took for took in map(_start_seconds, pods) if took and took <= limit]
     return Replicas(
         each,
         patience_seconds=duration_seconds(spec.startup_timeout + spec.drain_timeout),
-        rolling=engines.has_old_pods or not engines.is_observed,
-        start_seconds=min(filter(None, map(_start_seconds, pods)), default=None),
+        rolling=engines.has_old_pods or not applied,
+        start_seconds=min(starts, default=None),
     )
 
 
 def may_make_room(model: ServedModel, engines: Workload) -> bool:
     """Stopping first leaves `replicas - 1`. The user's own change may cost an outage; a toggle
     may not."""
-    mode = stored_mode(model)
-    toggling = any(_caches(pod, mode) != mode and is_ready(pod) for pod in engines.pods)
+    mode, restart = stored_mode(model), model.status.caching and model.status.caching.restart
+    toggling = bool(restart and restart.phase == "Rolling") or any(
+        _caches(pod, mode) != mode and is_ready(pod) for pod in engines.pods
+    )
     return model.spec.rollout == "Auto" and (not toggling or may_stop_first(engines.replicas))
 
 

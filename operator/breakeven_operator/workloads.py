@@ -11,6 +11,8 @@ from breakeven_operator.kinds import Object, condition_of
 
 # Long enough for a cluster autoscaler to bring a node.
 ROOM_WAIT = timedelta(minutes=10)
+# Long enough for a benchmark's pod to end, and for the scheduler to try again.
+GIVING_WAY_WAIT = timedelta(minutes=2)
 # The scheduler's words for conflicts that end when a sibling pod leaves.
 _SIBLING_CONFLICTS = ("anti-affinity rules", "free ports")
 
@@ -60,6 +62,8 @@ class Workload:
     pods: list[Object]
     """Those that have not ended."""
     ended_pods: list[Object]
+    room_may_come: bool = False
+    """A benchmark may be about to give way."""
 
     @property
     def ready(self) -> int:
@@ -103,9 +107,18 @@ class Workload:
             return True
         if any(_is_draining(pod, now) for pod in self.pods):
             return False
+        if self.room_may_come and self._waited(self.deployment, now) < GIVING_WAY_WAIT:
+            return False
         return "exceeded quota" in self.creation_failure or any(
             self._would_fit_instead(new, old) for new in self.pods for old in self.pods
         )
+
+    def _waited(self, deployment: Object, now: datetime) -> timedelta:
+        """How long the latest pod has gone without a node, or without quota."""
+        stuck = [condition_of(pod, "PodScheduled", "False") for pod in self.pods]
+        stuck.append(condition_of(deployment, "ReplicaFailure"))
+        ages = (age(each.get("lastTransitionTime"), now) for each in stuck if each)
+        return min(ages, default=timedelta())
 
     def _would_fit_instead(self, new: Object, old: Object) -> bool:
         """No pod is stopped for one that could not run anyway, as after a typo in the spec."""
