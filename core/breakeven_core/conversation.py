@@ -1,6 +1,7 @@
 """A chat request's messages, tools and template arguments, as chat templates expect them."""
 
 import json
+from itertools import takewhile
 from typing import Any
 
 import msgspec
@@ -49,6 +50,7 @@ def template_tools(body: Json) -> list[Json] | None:
         if not (
             isinstance(function, dict)
             and isinstance(function.get("name"), str)
+            and function["name"]
             and isinstance(function.get("parameters") or {}, dict)
         ):
             raise RequestError(
@@ -105,9 +107,16 @@ def fit_to_template(messages: list[Json], template: str) -> None:
                     holder[key] = holder[key][-9:].zfill(9)
 
 
-def with_tools_as_text(messages: list[Json], tools: list[Json]) -> list[Json]:
+def with_one_system_message(messages: list[Json]) -> list[Json]:
+    """Clients often open with several, and some templates refuse the second."""
+    texts = [each["content"] for each in takewhile(lambda m: m["role"] == "system", messages)]
+    if len(texts) < 2:
+        return messages
+    return [{"role": "system", "content": "\n\n".join(texts)}, *messages[len(texts) :]]
+
+
+def with_tools_as_text(messages: list[Json], tools: list[Json] | None) -> list[Json]:
     """For a template that knows no tools: they, the calls and the results become plain messages."""
-    lesson = _TOOLS_LESSON.format("\n".join(_dumped(tool["function"]) for tool in tools))
     turns: list[tuple[str, list[str]]] = [("system", [])]
     for message in messages:
         role, texts = message["role"], [message["content"]]
@@ -119,7 +128,11 @@ def with_tools_as_text(messages: list[Json], tools: list[Json]) -> list[Json]:
         if role != turns[-1][0]:
             turns.append((role, []))
         turns[-1][1].extend(filter(None, texts))
-    turns[0][1].append(lesson)
+    if tools:
+        listed = "\n".join(_dumped(tool["function"]) for tool in tools)
+        turns[0][1].append(_TOOLS_LESSON.format(listed))
+    elif not turns[0][1]:
+        del turns[0]
     return [{"role": role, "content": "\n".join(texts)} for role, texts in turns]
 
 
@@ -139,7 +152,7 @@ class _Arguments:
                     "brackets and commas",
                     param="messages",
                 )
-            arguments = msgspec.json.decode(arguments)
+            arguments = msgspec.json.decode(arguments.strip() or "{}") or {}
             bounded_json.require_shallow(arguments, "an argument of a tool call")
         return {**call, "function": {**call["function"], "arguments": arguments}}
 
@@ -171,7 +184,7 @@ def _text_of(content: object, where: str) -> str:
         raise RequestError(f"{where}.content must be a string or a list of text parts", param=where)
     texts = []
     for index, part in enumerate(content):
-        text = part.get("text", part.get("refusal")) if isinstance(part, dict) else None
+        text = part.get("text", part.get("refusal")) if isinstance(part, dict) else part
         if not isinstance(text, str):
             raise RequestError(
                 f"{where}.content[{index}] must be a text part: "

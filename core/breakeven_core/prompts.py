@@ -54,8 +54,10 @@ class Prompter:
         self._segments = SegmentEncoder(
             self.tokenizer, f"{self.chat_template} {self._template.eos_token}"
         )
-        self._start = self._encode("", special=True)
-        self._adds_only_a_start = self._encode("a", special=True) == self._start + self._encode("a")
+        self.start = self._encode("", special=True)
+        """What the tokenizer adds to every plain prompt."""
+        self._adds_only_a_start = self._encode("a", special=True) == self.start + self._encode("a")
+        self._takes_two_systems = self._renders("system", "system", "user")
 
     def completion(
         self, body: Body, *, max_tokens: int | None = None, salt: str | None = None
@@ -69,7 +71,7 @@ class Prompter:
             return Prompt(prompt)
         self._refuse_huge(prompt, max_tokens)
         if salt is not None and self._adds_only_a_start and self._segments.has_turns(prompt):
-            return Prompt(self._start + self._segments.encode(prompt, salt))
+            return Prompt(self.start + self._segments.encode(prompt, salt))
         return Prompt(self._encode(prompt, special=True))
 
     def chat(
@@ -79,9 +81,13 @@ class Prompter:
         resume_points: bool = False,
         max_tokens: int | None = None,
         salt: str = "",
+        keep_calls: bool = True,
     ) -> Prompt:
-        """Resume points cost two more renderings, and only hybrid models need them."""
-        messages, arguments = self._template_inputs(body)
+        """Resume points cost two more renderings, and only hybrid models need them.
+
+        Without `keep_calls`, earlier calls are lost where the template knows none, as in vLLM.
+        """
+        messages, arguments = self._template_inputs(body, keep_calls)
         text = self._render(messages, arguments, header=True)
         self._refuse_huge(text, max_tokens)
         tokens = self._segments.encode(text, salt)
@@ -92,12 +98,17 @@ class Prompter:
         system = self._segments.encode(self._system_text(messages, arguments, text), salt)
         return Prompt(tokens, (len(system), before_header))
 
-    def _template_inputs(self, body: Body) -> tuple[list[Body], Body]:
+    def _template_inputs(self, body: Body, keep_calls: bool) -> tuple[list[Body], Body]:
         if not self.chat_template:
             raise RequestError("this model has no chat template: use /v1/completions")
         messages, tools = conversation.template_messages(body), conversation.template_tools(body)
         conversation.fit_to_template(messages, self.chat_template)
-        if tools and not self.knows_tools:
+        if not self._takes_two_systems:
+            messages = conversation.with_one_system_message(messages)
+        would_lose_calls = "tool_calls" not in self.chat_template and any(
+            "tool_calls" in message for message in messages
+        )
+        if not self.knows_tools and (tools or (keep_calls and would_lose_calls)):
             messages, tools = conversation.with_tools_as_text(messages, tools), None
         arguments = conversation.template_arguments(body, self.chat_template, self._reserved)
         return messages, {**arguments, "tools": tools}
@@ -122,6 +133,13 @@ class Prompter:
                     f"length is {max_tokens} tokens, or {most_chars} characters: shorten it",
                     code="context_length_exceeded",
                 )
+
+    def _renders(self, *roles: str) -> bool:
+        try:
+            self._render([{"role": role, "content": "a"} for role in roles], {}, header=True)
+        except RequestError:
+            return False
+        return True
 
     def _render(self, messages: list[Body], arguments: Body, *, header: bool) -> str:
         try:

@@ -97,7 +97,10 @@ async def hash_request(
         try:
             if chat:
                 hybrid = any(each.checkpoint_blocks and not each.plain_lru for each in layouts)
-                prompt = prompter.chat(body, resume_points=hybrid, max_tokens=max_tokens, salt=salt)
+                ours = not all(engine.is_vllm for engine in engines)
+                prompt = prompter.chat(
+                    body, resume_points=hybrid, max_tokens=max_tokens, salt=salt, keep_calls=ours
+                )
             else:
                 prompt = prompter.completion(body, max_tokens=max_tokens, salt=salt)
         except RequestError as error:

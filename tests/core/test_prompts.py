@@ -46,7 +46,7 @@ def test_any_other_prompt_is_refused(prompter, prompt):
 def test_content_parts_and_tool_arguments_are_shaped_for_the_template(prompter):
     call = {"function": {"name": "f", "arguments": '{"n":1}'}}
     messages = [
-        {"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]},
+        {"role": "user", "content": [{"type": "text", "text": "a"}, "b"]},
         {"role": "assistant", "content": None, "tool_calls": [call]},
     ]
     text = text_of(prompter, prompter.chat({"messages": messages}).tokens)
@@ -168,7 +168,9 @@ def test_a_template_that_knows_no_tools_gets_them_and_their_calls_as_text(prompt
     tools = [{"function": {"name": "f"}}]
     text = rendered(prompter, tmp_path, template, messages=messages, tools=tools)
     assert text.startswith('[system]You can call these functions:\n{"name": "f"}\n')
-    assert text.endswith(
+    history = (
         '[user]hi[assistant]<tool_call>\n{"name": "f", "arguments": {"n": 1}}\n</tool_call>'
         "[user]<tool_response>\none\n</tool_response>\n<tool_response>\ntwo\n</tool_response>"
     )
+    assert text.endswith(history)
+    assert rendered(prompter, tmp_path, template, messages=messages) == history

@@ -125,6 +125,8 @@ def test_the_models_sampling_defaults_hold_until_a_request_says_otherwise(api):
     assert text() == text(temperature=0) != text(top_k=0)
     assert text(top_k=0, min_p=1) == text()
     assert text(logit_bias={"65": 100}, echo=True) == "a" + "A" * 30
+    marked = "<|im_start|>a<|im_end|>"
+    assert text(prompt=marked, echo=True, max_tokens=0) == marked
     both = {"65": 100, "66": 100}
     assert abs(text(logit_bias=both, frequency_penalty=2).count("A") - 15) <= 2
 
@@ -192,7 +194,7 @@ REFUSED = [
     (schema({"type": "array", "uniqueItems": True}), "response_format.*uniqueItems"),
     (schema({"$ref": "#/$defs/d0", "$defs": CHAIN}), "response_format"),
     (schema({"type": "object", "allOf": PRODUCT}), "response_format"),
-    (schema({"type": "string", "pattern": "("}), "response_format"),
+    (schema({"type": "string", "pattern": "("}), "response_format.*unclosed group"),
     (schema({"type": "integer", "minimum": 2, "maximum": 1}), "response_format"),
 ]
 

@@ -253,6 +253,97 @@ def test_with_no_tool_to_choose_the_prompt_is_the_same_and_nothing_is_a_call(fam
     assert list(banned) == (tokens[:1] if tokens[0] > END else [])
 
 
+def one_parameter(schema, strict=True, **beside):
+    parameters = {"type": "object", "properties": {"a": schema}, "required": ["a"], **beside}
+    return {"name": "f", "description": "", "strict": strict, "parameters": parameters}
+
+
+def takes(family, function, value):
+    """Whether a call with this value is allowed. If so, it must also be read back."""
+    fields = {"tools": [{"type": "function", "function": function}], "tool_choice": "required"}
+    text = family.written(("f", {"a": value})).replace(', "id": "000call_0"', "")
+    if not family.allows(text, **fields):
+        return False
+    assert calls_of(family.read(family.tokens(text), **fields)) == [("f", {"a": value})]
+    return True
+
+
+DIGIT = {"type": "integer", "maximum": 9}
+DEFINED = {"$defs": {"D": DIGIT}}
+RECURSIVE = {"$ref": "#/$defs/R", "$defs": {"R": one_parameter(DIGIT)["parameters"]}}
+SHAPES = {
+    "a reference to a sibling": (
+        one_parameter(
+            {},
+            properties={
+                "b": {"anyOf": [DIGIT]},
+                "a": {"items": {"$ref": "#/properties/b/anyOf/0"}},
+            },
+        ),
+        [1],
+        [10],
+    ),
+    "a reference to the root": (
+        one_parameter({"type": "array", "items": {"$ref": "#"}}),
+        [{"a": []}],
+        [[]],
+    ),
+    "a root that is a reference": (one_parameter({}) | {"parameters": RECURSIVE}, 1, 10),
+    "an allOf of one": (one_parameter({"allOf": [{"$ref": "#/$defs/D"}]}, **DEFINED), 1, 10),
+    "keywords beside a union": (one_parameter({**DIGIT, "anyOf": [{"minimum": 1}]}), 1, 10),
+    "an enum without one of its types": (
+        one_parameter({"type": ["string", "null"], "enum": ["F", "C"]}),
+        "F",
+        "K",
+    ),
+    "an enum of mixed types": (one_parameter({"enum": ["all", 1]}), "all", 2),
+    "an enum of numbers": (one_parameter({"enum": [1, 2.5]}), 1, 2),
+    "a date": (one_parameter({"type": "string", "format": "date"}), "2028-02-29", "2027-04-31"),
+    "a moment": (
+        one_parameter({"type": "string", "format": "date-time"}),
+        "2027-12-31T23:59:00.5+01:00",
+        "2027-12-31 at noon",
+    ),
+    "an address": (one_parameter({"type": "string", "format": "email"}), "a.b@c-d.example", "a@"),
+    "a loose look-ahead": (
+        one_parameter({"type": "string", "pattern": "^(?!x)", "maxLength": 2}, strict=False),
+        "ab",
+        "abc",
+    ),
+    "a loose null": (one_parameter(DIGIT, strict=False, required=None), 1, 10),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_schemas_as_libraries_write_them_bind_a_call(family, shape):
+    function, fitting, other = SHAPES[shape]
+    assert takes(family, function, fitting) and not takes(family, function, other)
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"type": "string", "enum": [1]}, "no value fits"),
+        ({"type": "string", "format": "ipv6"}, "cannot have the format 'ipv6'"),
+        ({"anyOf": [{"const": str(n)} for n in range(100)]}, "too many alternatives"),
+    ],
+)
+def test_a_strict_schema_that_tags_cannot_keep_is_refused(templates, tmp_path, schema, cause):
+    with pytest.raises(RequestError, match=cause):
+        Family("qwen3_coder", templates, tmp_path).ask(tools=[{"function": one_parameter(schema)}])
+
+
+def test_every_opening_system_message_reaches_the_prompt(family):
+    opening = [{"role": "system", "content": "Rule 1"}, {"role": "developer", "content": "Rule 2"}]
+    text = family.text({"messages": [*opening, *QUESTION]})
+    assert "Rule 1" in text and "Rule 2" in text
+
+
+@pytest.mark.parametrize("nothing", ["", " ", "null", None])
+def test_a_call_without_arguments_is_written_alike_however_it_is_sent(family, nothing):
+    assert family.written(("book_nothing", nothing)) == family.written(("book_nothing", "{}"))
+
+
 def test_a_malformed_call_comes_back_as_content(family):
     text = family.written(("book", ARGUMENTS))[:-30]
     text = f"Like so: {text}" if family.dialect.opener else text
@@ -271,6 +362,7 @@ def test_a_malformed_call_comes_back_as_content(family):
             {"tools": [{"type": "custom", "custom": {"name": "x"}}]},
             r"tools\[0\] must be a function",
         ),
+        ({"tools": [{"type": "function", "function": {"name": ""}}]}, "with a name"),
         ({"response_format": {"type": "json_schema"}}, "schema is missing"),
         ({"response_format": {"type": "regex"}}, "response_format.type"),
     ],

@@ -137,10 +137,13 @@ class TextChoice(Choice):
         self._prompt = prompt
         self._text: list[str] = []
 
-    def echo(self, scores: list[Logprobs] | None) -> None:
-        detokenizer = Detokenizer(self._vocabulary.decode)
+    def echo(self, scores: list[Logprobs] | None, start: Tokens) -> None:
+        """Writes the prompt with its special tokens, but for the `start` that a tokenizer adds."""
+        detokenizer = Detokenizer(self._vocabulary.decode_with_marks)
+        added = len(start) if self._prompt[: len(start)] == start else 0
         for index, token in enumerate(self._prompt):
-            text = detokenizer.push(token, last=index == len(self._prompt) - 1)
+            last = index == len(self._prompt) - 1
+            text = "" if index < added else detokenizer.push(token, last=last)
             self._record(token, scores[index - 1] if scores and index else None, text)
             self._write(text)
 

@@ -166,7 +166,8 @@ class Completions:
                             param=job.grammar_field,
                         )
                     if job.options.echoes and not choice.output and isinstance(choice, TextChoice):
-                        await asyncio.to_thread(choice.echo, outputs[0].prompt_logprobs)
+                        scores = outputs[0].prompt_logprobs
+                        await asyncio.to_thread(choice.echo, scores, self._prompter.start)
                     choice.add(outputs, stop_tokens)
                     if choice.finish_reason:
                         generation.end(index, len(choice.output))

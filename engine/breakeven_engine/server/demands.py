@@ -6,6 +6,7 @@ from breakeven_core.conversation import template_tools
 from breakeven_core.errors import RequestError
 from breakeven_core.hashing import Tokens
 from breakeven_core.prompts import Body
+from breakeven_engine.server import schemas
 from breakeven_engine.server.dialects import Dialect
 from breakeven_engine.server.grammars import reply_grammar
 from breakeven_engine.server.message import Expected
@@ -48,7 +49,7 @@ def demands_of(
             dialect,
             thinking=opened,
             may_think=not closed,
-            tools={name: offered[name].get("parameters") or {} for name in names},
+            tools={name: schemas.opened(offered[name].get("parameters") or {}) for name in names},
             one_call=named or not options.parallel_tool_calls,
         )
         if offered and not names and dialect.opener in vocabulary.special_tokens:

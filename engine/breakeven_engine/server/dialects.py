@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from breakeven_engine.server.schemas import Schema, alternatives, properties
+from breakeven_engine.server.schemas import Schema, alternatives, properties, types_of
 
 
 class Call(NamedTuple):
@@ -69,14 +69,6 @@ _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
 _PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*)", re.DOTALL)
 # Templates write values with Python's `str`, so models do too.
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
-_JSON_TYPES = {
-    bool: ("boolean",),
-    int: ("integer", "number"),
-    float: ("number", "integer"),
-    list: ("array",),
-    dict: ("object",),
-    type(None): ("null",),
-}
 
 
 def _json_calls(text: str, dialect: Dialect) -> tuple[list[Call], str]:
@@ -116,14 +108,13 @@ def _xml_call(text: str, tools: Mapping[str, Schema]) -> Call:
     root = tools.get(name, {})
     for parameter in parameters:
         key = parameter[1].strip()
-        options = alternatives(properties(root).get(key, {}), root)
+        options = alternatives(properties(root).get(key, {}), root) or [{}]
         arguments[key] = _typed(parameter[2].removesuffix("\n"), options)
     return _call(name, arguments)
 
 
 def _typed(text: str, options: list[Schema]) -> Any:
     """Tags quote nothing, so only the schema tells the string 7 from the number."""
-    types = {option.get("type") for option in options}
     try:
         word = text.strip()
         value = _PYTHON_WORDS[word] if word in _PYTHON_WORDS else json.loads(text)
@@ -131,7 +122,8 @@ def _typed(text: str, options: list[Schema]) -> Any:
         return text
     if isinstance(value, str):
         return text
-    return value if None in types or types.intersection(_JSON_TYPES[type(value)]) else text
+    types = {option.get("type") or None for option in options}
+    return value if None in types or types & types_of([value]) else text
 
 
 def _call(name: object, arguments: object) -> Call:

@@ -8,7 +8,14 @@ from collections.abc import Collection, Mapping
 from breakeven_core.errors import RequestError
 from breakeven_engine.server.dialects import ARGUMENTS_MARK
 from breakeven_engine.server.message import Expected
-from breakeven_engine.server.schemas import Schema, alternatives, listed_values, properties
+from breakeven_engine.server.schemas import (
+    Schema,
+    alternatives,
+    listed_values,
+    loosened,
+    properties,
+    separable,
+)
 from breakeven_engine.server.vetting import MOST_CPU_SECONDS
 
 MOST_GRAMMAR_BYTES = 512 << 10
@@ -21,6 +28,22 @@ _FORMATTED = {"whitespace_pattern": r"[ \n\t\r]{1,40}"}
 _AS_IN_TEMPLATES = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # Without `strict`, OpenAI promises a tool's schema only as far as it can be kept.
 _BEST_EFFORT = {"lenient": True, "coerce_one_of": True}
+# Without a `type`, these still show that a value is no string.
+_STRUCTURE = frozenset({"$ref", "allOf", "items", "properties"})
+_DATE = (
+    "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)"
+    "|(0[13578]|1[02])-31)|([0-9]{2}(0[48]|[2468][048]|[13579][26])|2000)-02-29"
+)
+_MINUTE = "([01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = rf"{_MINUTE}:[0-5][0-9](\.[0-9]{{1,9}})?(Z|[+-]{_MINUTE})"
+_HOST = r"[0-9A-Za-z]+(-+[0-9A-Za-z]+)*(\.[0-9A-Za-z]+(-+[0-9A-Za-z]+)*)+"
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"({_DATE})T{_TIME}",
+    "email": rf"[0-9A-Za-z_'+-]+(\.[0-9A-Za-z_'+-]+)*@{_HOST}",
+    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+}
 
 
 def reply_grammar(
@@ -82,12 +105,15 @@ class _Writer:
         return f"{wrapped} " + rf'("\n" {opener} {wrapped})*' * several + r' "\n"?'
 
     def _call(self, name: str, parameters: Schema) -> str:
-        options = _AS_IN_TEMPLATES | ({} if name in self._strict else _BEST_EFFORT)
+        options: Schema = _AS_IN_TEMPLATES
+        if name not in self._strict:
+            parameters, options = loosened(parameters), options | _BEST_EFFORT
         if self._dialect.form == "xml":
+            parameters, carried = separable(parameters)
             listed = parameters.get("required")
             required = set(map(str, listed)) if isinstance(listed, list) else ()
             tags = [
-                self._tag(key, alternatives(schema, parameters), parameters, options)
+                self._tag(key, alternatives(schema, parameters), carried, options)
                 + ("" if key in required else "?")
                 for key, schema in properties(parameters).items()
             ]
@@ -99,19 +125,23 @@ class _Writer:
         head = f'"name": {_text(name)}, "{self._dialect.arguments_key}": '
         return f'"{{" {_text(head)} {arguments} "}}"'
 
-    def _tag(self, key: str, schemas: list[Schema], root: Schema, options: Schema) -> str:
+    def _tag(self, key: str, schemas: list[Schema] | None, carried: Schema, options: Schema) -> str:
         end, values = "\n</parameter>\n", []
-        shared = {name: root[name] for name in ("$defs", "definitions") if name in root}
-        for schema in schemas:
+        if schemas is None and "lenient" not in options:
+            raise self._refusal(f"the schema of {key[:100]!r} has too many alternatives")
+        for schema in [{}] if schemas is None else schemas:
             listed = listed_values(schema)
-            if schema.get("type", "string") != "string" or (listed and "type" not in schema):
-                referred = shared if '"$ref"' in json.dumps(schema) else {}
+            kind = schema.get("type") or ("string" if _STRUCTURE.isdisjoint(schema) else None)
+            if kind != "string":
+                referred = carried if '"$ref"' in json.dumps(schema) else {}
                 values.append(f"{self._json(schema | referred, options)} {_text(end)}")
             elif listed is not None:
                 values += [_text(f"{each}{end}") for each in listed if isinstance(each, str)]
             else:
                 string = self._rule(self._string(schema, "lenient" in options), terminal=True)
                 values.append(self._rule(f"{string} {_text(end)}", lazy=True))
+        if not values:
+            raise self._refusal(f"no value fits the schema of {key[:100]!r}")
         opener = _text(f"<parameter={key}>\n")
         return self._rule(f"{opener} ({' | '.join(values)})")
 
@@ -123,11 +153,12 @@ class _Writer:
         terms.append(f"/(?s:.{{{least},{most}}})/" if valid else _ANY)
         if lenient:
             return " & ".join(terms)
-        if "format" in schema:
-            raise RequestError(
-                "a strict tool's string parameter cannot have a format with this model: "
-                "use a pattern",
-                param=self._param,
+        if (form := str(schema.get("format"))) in _FORMATS:
+            terms.append(f"/{_FORMATS[form]}/")
+        elif "format" in schema:
+            raise self._refusal(
+                f"with this model, a strict tool's string parameter cannot have the format "
+                f"{form[:50]!r}: use a pattern, or one of {', '.join(_FORMATS)}"
             )
         if isinstance(pattern := schema.get("pattern"), str):
             inner = re.sub(r"\\.|/|\n", _escaped, pattern.removeprefix("^").removesuffix("$"))
@@ -158,14 +189,16 @@ class _Writer:
     def _rule(self, body: str, *, terminal: bool = False, lazy: bool = False) -> str:
         self._size += len(body)
         if self._size > MOST_GRAMMAR_BYTES or time.thread_time() > self._deadline:
-            raise RequestError(
-                f"{self._param}: the schemas to enforce are over the limit of "
-                f"{MOST_GRAMMAR_BYTES >> 10} KiB, or of {MOST_CPU_SECONDS} s to compile",
-                param=self._param,
+            raise self._refusal(
+                f"the schemas to enforce are over the limit of "
+                f"{MOST_GRAMMAR_BYTES >> 10} KiB, or of {MOST_CPU_SECONDS} s to compile"
             )
         name = f"{'T' if terminal else 'r'}{len(self._rules)}"
         self._rules.append(f"{name}{'[lazy]' * lazy}: {body}")
         return name
+
+    def _refusal(self, problem: str) -> RequestError:
+        return RequestError(f"{self._param}: {problem}", param=self._param)
 
 
 def _text(text: str) -> str:

@@ -68,8 +68,11 @@ def _main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, MOST_CPU_SECONDS)  # its signal ends the process
-        error = LLMatcher.validate_grammar(json.loads(line)).partition("\n")[0]
-        print(json.dumps(error.rpartition("JSON schema: ")[2][:300]), flush=True)
+        first, *rest = LLMatcher.validate_grammar(json.loads(line)).split("\n")
+        # A regex's fault is named below a drawing of where it is.
+        causes = [each.removeprefix("error:") for each in rest if each.startswith("error: ")]
+        error = first.rpartition("JSON schema: ")[2] + "".join(causes[:1])
+        print(json.dumps(error[:300]), flush=True)
 
 
 if __name__ == "__main__":
