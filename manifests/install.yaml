@@ -1460,11 +1460,11 @@ spec:
           type: RuntimeDefault
       containers:
         - name: operator
-          image: "breakeven:0.1.0"
+          image: "breakeven:0.2.0"
           args:
             - operator
-            - --engine-image=breakeven-engine:0.1.0
-            - --router-image=breakeven:0.1.0
+            - --engine-image=breakeven-engine:0.2.0
+            - --router-image=breakeven:0.2.0
             - --lease-name=breakeven-operator
             - --host=$(POD_IP)
             - --port=8080

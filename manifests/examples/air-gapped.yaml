@@ -10,9 +10,9 @@ spec:
   imagePullSecrets:
     - name: registry
   # Pinned images do not follow the operator's upgrades.
-  image: registry.example.com/ml/breakeven-engine:0.1.0
+  image: registry.example.com/ml/breakeven-engine:0.2.0
   router:
-    image: registry.example.com/ml/breakeven:0.1.0
+    image: registry.example.com/ml/breakeven:0.2.0
   apiKeysSecret: tenants
   podTemplate:
     spec:
