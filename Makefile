@@ -23,7 +23,7 @@ lint: install
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest --ignore tests/e2e/cluster --ignore tests/e2e/vllm
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/e2e/cluster --ignore tests/e2e/vllm
 
 # Builds the images, and runs tests/e2e/cluster on a node of its own. It needs root.
 test-cluster: install

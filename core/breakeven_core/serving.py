@@ -12,7 +12,7 @@ import signal
 import socket
 import time
 from codecs import BOM_UTF8
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Awaitable, Iterable
 from http import HTTPStatus
 from typing import Any
 
@@ -217,3 +217,15 @@ def stop_requested() -> asyncio.Event:
     event = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, event.set)
     return event
+
+
+async def first_of(*work: Awaitable[object]) -> None:
+    """Runs until one part ends, and raises if that one failed."""
+    tasks = [asyncio.ensure_future(part) for part in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    done.pop().result()

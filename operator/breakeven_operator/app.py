@@ -5,7 +5,7 @@ import contextlib
 import logging
 import os
 import socket
-from collections.abc import Awaitable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import aiohttp
@@ -63,7 +63,7 @@ async def operate(options: Options) -> None:
             ready.set()
             await election.win()
 
-        await _first_of(become_active(), stop.wait())
+        await serving.first_of(become_active(), stop.wait())
         if stop.is_set():
             return
         metrics.active.set(1)
@@ -76,7 +76,7 @@ async def operate(options: Options) -> None:
         )
         dispatcher = Dispatcher(api, installation, options.namespaces, metrics)
         try:
-            await _first_of(dispatcher.run(), _hold(election, dispatcher), stop.wait())
+            await serving.first_of(dispatcher.run(), _hold(election, dispatcher), stop.wait())
         except _WATCH_FAILURES as error:
             raise BreakevenError(f"cannot watch the cluster any longer: {error}") from None
 
@@ -93,18 +93,6 @@ async def _hold(election: Election, dispatcher: Dispatcher) -> None:
         await election.hold()
     finally:
         dispatcher.halt()  # at once: kopf takes its time to stop
-
-
-async def _first_of(*work: Awaitable[object]) -> None:
-    """Runs until one part ends, and raises if that one failed."""
-    tasks = [asyncio.ensure_future(part) for part in work]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-    done.pop().result()
 
 
 async def _own_namespace(api: Api) -> str:

@@ -172,13 +172,7 @@ async def serve(
                     await asyncio.wait_for(worker.ask(Flush()), _FLUSH_SECONDS)
 
         async with serving.serving(server.app(), listener, drain_seconds=0.5):
-            tasks = [
-                asyncio.create_task(job) for job in (worker.listen(), load(), wait_and_drain())
-            ]
             try:
-                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-                done.pop().result()
+                await serving.first_of(worker.listen(), load(), wait_and_drain())
             finally:
-                for task in tasks:
-                    task.cancel()
                 worker.end_subscriptions()

@@ -143,11 +143,4 @@ async def serve(
             await adapter.drain(drain_seconds)
 
         async with serving.serving(adapter.app(), listener, drain_seconds=0.5):
-            tasks = [asyncio.create_task(job) for job in (adapter.watch.run(), drained())]
-            try:
-                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-                done.pop().result()
-            finally:
-                for task in tasks:
-                    task.cancel()
-                await asyncio.wait(tasks)
+            await serving.first_of(adapter.watch.run(), drained())
