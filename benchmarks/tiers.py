@@ -121,9 +121,14 @@ async def turns(bench: Bench, conversations: int = 16, count: int = 6, streams: 
     room = bench.room(conversations, length) // 4
     whole = [request.prompt or [] for request in unique(conversations, length)]
     requests = [Request(each[: first + n * turn], 8) for n in range(count) for each in whole]
-    print(f"\n| {conversations} chats of {count} turns | Requests/s | Hit |\n|---|---|---|")
-    for name, flags in (("No tier", []), ("Host tier", bench.flag("host", room))):
-        async with bench.engine(room, *flags) as server:
+    title = f"{conversations} chats of {count} turns, {first} to {length} tokens"
+    print(f"\n| {title} | Requests/s | Hit |\n|---|---|---|")
+    for name, tokens, flags in (
+        ("No tier", room, []),
+        ("Host tier", room, bench.flag("host", room)),
+        ("A device cache that holds it all", 5 * room, []),
+    ):
+        async with bench.engine(tokens, *flags) as server:
             result = await send(server, requests, streams)
         rate = result.requests / result.seconds
         print(f"| {name} | {rate:.2f} | {result.hit_rate:.0%} |", flush=True)

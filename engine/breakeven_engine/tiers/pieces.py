@@ -7,7 +7,7 @@ from breakeven_core.protocol import CacheLayout
 from breakeven_engine.tiers.store import Addresses, Entry
 from breakeven_engine.tiers.tier import Buffer, Mover, Name, is_state
 
-_PIECE_BYTES = 8 << 20
+_PIECE_BYTES = 2 << 20
 _MOST_BLOCKS = 256
 
 
